@@ -1,0 +1,86 @@
+"""What the state machine asks its runtime to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from envpool_mgr._core.events import Ticket
+
+Reason = Literal[
+    "exited", "unresponsive", "faulted", "start_failed", "holder_silent", "recycled", "used"
+]
+PLANNED: tuple[Reason, ...] = ("recycled", "used")
+
+
+@dataclass(slots=True)
+class Work:
+    """Work on an instance, to be answered by `Succeeded` or `Failed` with the same number."""
+
+    slot: int
+    generation: int
+    number: int
+
+
+class Start(Work):
+    pass
+
+
+class Probe(Work):
+    pass
+
+
+class Prepare(Work):
+    pass
+
+
+class Stop(Work):
+    """End an instance that is healthy, and may have time to clean up."""
+
+
+class Kill(Work):
+    """End an instance at once."""
+
+
+@dataclass(slots=True)
+class Grant:
+    ticket: Ticket
+    slot: int
+    generation: int
+    waited: float
+
+
+@dataclass(slots=True)
+class Refuse:
+    ticket: Ticket
+    message: str
+
+
+@dataclass(slots=True)
+class Revoke:
+    ticket: Ticket
+    detail: str
+
+
+@dataclass(slots=True)
+class NoteRestart:
+    slot: int
+    generation: int
+    reason: Reason
+    detail: str
+    # A holder met this failure itself, and reports it as a fault.
+    witnessed: bool
+
+
+@dataclass(slots=True)
+class NoteRecovery:
+    seconds: float
+
+
+@dataclass(slots=True)
+class Announce:
+    level: Literal["info", "warning", "error"]
+    message: str
+
+
+Command = Work | Grant | Refuse | Revoke | NoteRestart | NoteRecovery | Announce

@@ -1,0 +1,275 @@
+"""Takes each slot from start to ready, and through failures back to ready."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable
+
+from envpool_mgr._core import commands
+from envpool_mgr._core.agenda import Agenda
+from envpool_mgr._core.commands import PLANNED, Kill, Prepare, Probe, Reason, Start, Stop, Work
+from envpool_mgr._core.events import Exited, Failed, Succeeded
+from envpool_mgr._core.ledger import Ledger
+from envpool_mgr._core.rules import HOPELESS_STARTS, STABLE_SECONDS, Rules
+from envpool_mgr._core.shortage import Shortage
+from envpool_mgr._core.slot import Slot, State
+
+
+class Lifecycle:
+    """Each slot has one timer for its next move, and one for the deadline of its start."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        agenda: Agenda,
+        ledger: Ledger,
+        rng: random.Random,
+        give_up: Callable[[str], None],
+    ) -> None:
+        self._rules = rules
+        self._agenda = agenda
+        self._ledger = ledger
+        self._rng = rng
+        self._give_up = give_up
+        self._shortage = Shortage(rules, agenda, give_up)
+        self._numbers = itertools.count(1)
+        self.slots = [Slot(index, agenda.now) for index in range(rules.size)]
+        self.last_failure: str | None = None
+        self.last_log_tail = ""
+        self._queued = deque(self.slots)
+        self._starting: set[Slot] = set()
+        self._recycling: set[Slot] = set()
+        self._has_worked = False
+        self._ending = False
+
+    def start_queued(self) -> None:
+        # Waiting for somebody else's server costs nothing, and must not hold up the others.
+        most = self._rules.size if self._rules.attached else self._rules.max_starting
+        while self._queued and len(self._starting) < most:
+            slot = self._queued.popleft()
+            slot.generation += 1
+            slot.launched_at = self._agenda.now
+            slot.last_miss, slot.doubted, slot.episodes, slot.memory = "", False, 0, 0
+            slot.limits = self._rules.recycle.staggered(self._rng)
+            self._enter(slot, "starting")
+            self._set_start_deadline(slot)
+            self._issue(slot, Start)
+
+    def answered(self, event: Succeeded | Failed) -> None:
+        slot = self.slots[event.slot]
+        work = slot.pending
+        if work is None or work.number != event.number:
+            return
+        self._drop_pending(slot)
+        if isinstance(event, Succeeded):
+            self._succeeded(slot, work)
+        elif isinstance(work, Stop | Kill):
+            # It may still be alive, so the slot stays taken until a kill works.
+            self._record_failure(slot, f"could not be stopped: {event.detail}")
+            self._later(slot, self._rules.probe_interval, lambda: self._issue(slot, Kill))
+        elif isinstance(work, Prepare):
+            self.restart(slot, "start_failed", f"failed its prepare hook: {event.detail}")
+        elif isinstance(work, Start) or (event.final and slot.state == "starting"):
+            self.restart(slot, "start_failed", f"could not start: {event.detail}")
+        else:
+            self._missed(slot, event.detail)
+
+    def exited(self, event: Exited) -> None:
+        slot = self.slots[event.slot]
+        if event.generation != slot.generation:
+            return
+        if slot.state == "starting":
+            self.restart(slot, "start_failed", event.detail, event.log_tail)
+        elif slot.state in ("ready", "suspect"):
+            # A single-use server leaves with its client, often before the lease is back.
+            used = self._rules.single_use and event.clean and bool(slot.leases)
+            self.restart(slot, "used" if used else "exited", event.detail, event.log_tail)
+
+    def usage_changed(self, slot: Slot) -> None:
+        """Probes a ready instance unless one holder has it alone, whose ticks are the check."""
+        if slot.state != "ready":
+            return
+        if slot.leases and self._rules.capacity == 1:
+            self._drop_pending(slot)
+        elif not self._agenda.is_set(("move", slot.index)):
+            self._probe_in(slot, self._rules.probe_interval)
+
+    def doubt(self, slot: Slot) -> None:
+        """Withdraws an instance until it passes a probe. One miss condemns it."""
+        slot.misses_left = 1
+        if slot.failed_at is None:
+            slot.failed_at = self._agenda.now
+        self._enter(slot, "suspect")
+        self._probe(slot)
+
+    def recycle_if_due(self, slot: Slot) -> None:
+        """To be called between episodes. At most a quarter of the pool is away for this."""
+        if not slot.draining and len(self._recycling) < max(1, self._rules.size // 4):
+            age = self._agenda.now - slot.launched_at
+            slot.draining = slot.limits.reached(slot.episodes, age, slot.memory)
+        if slot.draining:
+            self._recycling.add(slot)
+            self._ledger.review(slot)
+            if not slot.leases:
+                self.restart(slot, "recycled", slot.draining)
+
+    def restart(self, slot: Slot, reason: Reason, detail: str, log_tail: str = "") -> None:
+        witnessed = bool(slot.leases) or (slot.doubted and slot.state == "suspect")
+        note = commands.NoteRestart(
+            slot.index, slot.generation, reason, detail, witnessed or reason == "faulted"
+        )
+        self._agenda.emit(note)
+        slot.restarts[reason] += 1
+        if reason in PLANNED:
+            slot.failures = 0
+        else:
+            lived = self._agenda.now - slot.launched_at
+            stable = slot.state != "starting" and lived >= STABLE_SECONDS
+            slot.failures = 1 if stable else slot.failures + 1
+            self._went_down(slot, detail, log_tail)
+        self._stop(slot, Stop if reason == "recycled" else Kill, f"slot {slot.index} {detail}")
+        if self._is_hopeless(slot):
+            self._give_up("no instance has ever started")
+
+    def stop_all(self, detail: str) -> None:
+        self._ending = True
+        self._queued.clear()
+        self._shortage.silence()
+        for slot in self.slots:
+            if slot.state in ("queued", "backoff"):
+                self._drop_pending(slot)
+                self._enter(slot, "stopped")
+            elif slot.state != "stopping":
+                self._stop(slot, Stop if slot.state == "ready" else Kill, detail)
+
+    def _succeeded(self, slot: Slot, work: Work) -> None:
+        if isinstance(work, Stop | Kill):
+            self._stopped(slot)
+        elif isinstance(work, Start):
+            if self._rules.attached:  # it may come at any time, so we go on looking
+                self._agenda.cancel(("start", slot.index))
+            self._probe(slot)
+        elif isinstance(work, Probe) and self._needs_preparing(slot):
+            if not self._agenda.is_set(("start", slot.index)):
+                self._set_start_deadline(slot)
+            self._issue(slot, Prepare)
+        else:
+            self._healthy(slot)
+
+    def _needs_preparing(self, slot: Slot) -> bool:
+        # An attached server in doubt may have been restarted without our seeing it.
+        fresh = slot.state == "starting" or (slot.state == "suspect" and self._rules.attached)
+        return fresh and self._rules.prepares
+
+    def _healthy(self, slot: Slot) -> None:
+        self._has_worked = True
+        self._agenda.cancel(("start", slot.index))
+        if slot.state == "starting":
+            self._recycling.discard(slot)
+        if slot.failed_at is not None:
+            self._agenda.emit(commands.NoteRecovery(self._agenda.now - slot.failed_at))
+            slot.failed_at = None
+        slot.misses_left = self._rules.probe_misses
+        self._shortage.came_up(slot)
+        self._enter(slot, "ready")
+        self.usage_changed(slot)
+        if slot.episodes or self._agenda.now - slot.since >= self._rules.probe_interval:
+            # Never straight after a start: too low a limit would keep it from every holder.
+            self.recycle_if_due(slot)
+
+    def _missed(self, slot: Slot, detail: str) -> None:
+        slot.last_miss = detail
+        if slot.state == "starting":
+            if self._rules.attached:
+                self._went_down(slot, f"does not answer: {detail}")
+            waited = self._agenda.now - slot.launched_at
+            self._probe_in(slot, min(max(waited / 10, 0.02), self._rules.probe_interval))
+            return
+        slot.misses_left -= 1
+        if slot.misses_left <= 0:
+            self.restart(slot, "unresponsive", f"failed its probe: {detail}")
+        else:
+            self._enter(slot, "suspect")
+            self._probe_in(slot, self._rules.probe_interval)
+
+    def _went_down(self, slot: Slot, detail: str, log_tail: str = "") -> None:
+        self._record_failure(slot, detail, log_tail)
+        if slot.failed_at is None and slot.state != "starting":
+            slot.failed_at = self._agenda.now
+        self._recycling.discard(slot)
+        self._shortage.went_down(slot)
+
+    def _record_failure(self, slot: Slot, detail: str, log_tail: str = "") -> None:
+        slot.last_failure = detail
+        self.last_failure, self.last_log_tail = f"slot {slot.index} {detail}", log_tail
+
+    def _is_hopeless(self, slot: Slot) -> bool:
+        if self._has_worked or self._rules.attached or slot.failures < HOPELESS_STARTS:
+            return False
+        return all(other.failures for other in self.slots)
+
+    def _stop(self, slot: Slot, how: type[Work], detail: str) -> None:
+        self._agenda.cancel(("start", slot.index))
+        slot.draining = None
+        self._enter(slot, "stopping")
+        for ticket in list(slot.leases):
+            self._ledger.revoke(ticket, detail)
+        self._issue(slot, how)
+
+    def _stopped(self, slot: Slot) -> None:
+        if self._ending:
+            self._enter(slot, "stopped")
+        elif slot.failures <= 1:
+            self._queue(slot)
+        else:
+            doubled = self._rules.backoff * 2 ** min(slot.failures - 2, 30)
+            delay = min(doubled, self._rules.max_backoff) * self._rng.uniform(0.5, 1.0)
+            self._enter(slot, "backoff")
+            self._later(slot, delay, lambda: self._queue(slot))
+
+    def _queue(self, slot: Slot) -> None:
+        self._enter(slot, "queued")
+        self._queued.append(slot)
+
+    def _set_start_deadline(self, slot: Slot) -> None:
+        def expired() -> None:
+            if isinstance(slot.pending, Prepare):
+                why = ": its prepare hook has not returned"
+            else:
+                why = slot.last_miss and f": {slot.last_miss}"
+            limit = f"startup_timeout={self._rules.startup_timeout:g} s"
+            self.restart(slot, "start_failed", f"was not ready within {limit}{why}")
+
+        self._agenda.after(("start", slot.index), self._rules.startup_timeout, expired)
+
+    def _probe_in(self, slot: Slot, delay: float) -> None:
+        self._later(slot, delay, lambda: self._probe(slot))
+
+    def _probe(self, slot: Slot) -> None:
+        timeout = self._rules.probe_timeout
+        late = Failed(slot.index, self._issue(slot, Probe), f"no answer within {timeout:g} s")
+        self._later(slot, timeout, lambda: self.answered(late))
+
+    def _issue(self, slot: Slot, kind: type[Work]) -> int:
+        self._drop_pending(slot)
+        slot.pending = kind(slot.index, slot.generation, next(self._numbers))
+        self._agenda.emit(slot.pending)
+        return slot.pending.number
+
+    def _drop_pending(self, slot: Slot) -> None:
+        slot.pending = None
+        self._agenda.cancel(("move", slot.index))
+
+    def _later(self, slot: Slot, delay: float, move: Callable[[], object]) -> None:
+        self._agenda.after(("move", slot.index), delay, move)
+
+    def _enter(self, slot: Slot, state: State) -> None:
+        if state != slot.state:
+            slot.enter(state, self._agenda.now)
+        if state == "starting":
+            self._starting.add(slot)
+        else:
+            self._starting.discard(slot)
+        self._ledger.review(slot)

@@ -1,0 +1,202 @@
+"""The state machine's face: an event and the time go in, commands come out."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import Counter
+
+from envpool_mgr._core import events
+from envpool_mgr._core.agenda import Agenda
+from envpool_mgr._core.commands import Announce, Command, Refuse
+from envpool_mgr._core.events import Event, Ticket
+from envpool_mgr._core.ledger import Ledger
+from envpool_mgr._core.lifecycle import Lifecycle
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._core.slot import Slot
+
+_HOLDERS_NAMED = 8
+
+
+class Machine:
+    """Events may come late, twice or out of order. Send `Ticked` first, and at `next_due()`."""
+
+    def __init__(self, rules: Rules, now: float, rng: random.Random) -> None:
+        self.rules = rules
+        self._agenda = Agenda(now)
+        self.ledger = Ledger(rules.capacity, self._agenda)
+        self._lifecycle = Lifecycle(rules, self._agenda, self.ledger, rng, self._give_up)
+        self.slots = self._lifecycle.slots
+        # Why no more leases are given, once the pool is closed or has given up.
+        self.ended: str | None = None
+
+    @property
+    def last_failure(self) -> str | None:
+        return self._lifecycle.last_failure
+
+    def next_due(self) -> float | None:
+        return self._agenda.next_due()
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        self._agenda.now = now
+        self._apply(event)
+        self._lifecycle.start_queued()
+        while (slot := self.ledger.grant_next()) is not None:
+            self._lifecycle.usage_changed(slot)
+        commands, self._agenda.commands = self._agenda.commands, []
+        return commands
+
+    def may_keep(self, ticket: Ticket) -> bool:
+        """Whether the holder should run another episode on this lease."""
+        slot = self.ledger.leases.get(ticket)
+        return slot is not None and not slot.draining
+
+    def summary(self) -> str:
+        """The states of the slots, who holds what, and the last failure."""
+        states = Counter("leased" if slot.leases else slot.state for slot in self.slots)
+        parts = [f"{n} {'in backoff' if s == 'backoff' else s}" for s, n in states.items()]
+        lines = [f"({', '.join(parts)}, {len(self.ledger.waiters)} waiting)."]
+        for ticket, slot in itertools.islice(self.ledger.leases.items(), _HOLDERS_NAMED):
+            lines.append(f"Slot {slot.index} is held by {slot.leases[ticket]}.")
+        if len(self.ledger.leases) > _HOLDERS_NAMED:
+            lines.append(f"There are {len(self.ledger.leases) - _HOLDERS_NAMED} more leases.")
+        booting = next((s for s in self.slots if s.state == "starting" and s.last_miss), None)
+        if booting is not None and not self.rules.attached:
+            lines.append(f"Slot {booting.index} is not ready yet: {booting.last_miss}.")
+        return "\n".join(lines) + self._failure_report()
+
+    def _failure_report(self) -> str:
+        if self.last_failure is None:
+            return ""
+        tail = self._lifecycle.last_log_tail
+        return f"\nLast failure: {self.last_failure}." + (tail and f" Its log ends:\n{tail}")
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case events.Requested():
+                self._requested(event)
+            case events.Released():
+                self._released(event)
+            case events.EpisodeEnded(ticket, worked):
+                if (slot := self.ledger.leases.get(ticket)) is not None:
+                    self._count_episode(slot, worked)
+                    self._lifecycle.recycle_if_due(slot)
+            case events.Succeeded() | events.Failed():
+                self._lifecycle.answered(event)
+            case events.Ticked():
+                self._agenda.run_due()
+            case events.Exited():
+                self._lifecycle.exited(event)
+            case events.Measured(index, generation, memory):
+                if self.slots[index].generation == generation:
+                    self.slots[index].memory = memory
+            case events.HolderSeen(holder, silent):
+                self._holder_seen(holder, silent)
+            case events.HolderDied(holder):
+                self._holder_died(holder)
+            case events.Closed():
+                self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
+
+    def _requested(self, event: events.Requested) -> None:
+        ticket, name = event.ticket, self.rules.name
+        if ticket in self.ledger:
+            return
+        if self.ended is not None:
+            self._refuse(ticket, self.ended)
+        elif len(self.ledger.waiters) >= self.rules.max_waiters:
+            self._refuse(
+                ticket, f"Pool {name!r} already has max_waiters={self.rules.max_waiters} waiting."
+            )
+        else:
+
+            def expired() -> None:
+                self.ledger.remove(ticket)
+                waited = f"had no free instance after {event.timeout:.3g} s"
+                self._refuse(ticket, f"Pool {name!r} {waited} {self.summary()}")
+
+            self.ledger.enqueue(ticket, event.label)
+            self._agenda.after(ticket, event.timeout, expired)
+
+    def _refuse(self, ticket: Ticket, message: str) -> None:
+        self.ledger.remove(ticket)
+        self._agenda.emit(Refuse(ticket, message))
+
+    def _released(self, event: events.Released) -> None:
+        slot = self.ledger.remove(event.ticket)
+        if slot is None:
+            return
+        if event.outcome in ("suspect", "broken"):
+            self._faulted(slot, event)
+            return
+        if event.outcome == "worked":
+            if self.rules.single_use:
+                self._lifecycle.restart(slot, "used", "served its one client")
+                return
+            self._count_episode(slot, worked=True)
+        self._lifecycle.usage_changed(slot)
+        self._lifecycle.recycle_if_due(slot)
+
+    def _faulted(self, slot: Slot, event: events.Released) -> None:
+        if event.outcome == "broken" or self.rules.single_use:
+            self._lifecycle.restart(slot, "faulted", f"faulted: {event.detail}")
+        elif slot.doubted and slot.state == "ready":
+            detail = f"passed its probe but faulted again: {event.detail}"
+            self._lifecycle.restart(slot, "faulted", detail)
+        else:
+            # With shared leases one failure is reported many times, and needs only one probe.
+            known = slot.doubted
+            slot.doubted = True
+            if not known:
+                self._lifecycle.doubt(slot)
+
+    @staticmethod
+    def _count_episode(slot: Slot, worked: bool) -> None:
+        slot.episodes += 1
+        if worked:
+            slot.doubted, slot.failures = False, 0
+
+    def _holder_died(self, holder: int) -> None:
+        self._agenda.cancel(("silent", holder))
+        for ticket in self.ledger.tickets_of(holder):
+            slot = self.ledger.remove(ticket)
+            if slot is None:
+                continue
+            if self.rules.single_use:
+                self._lifecycle.restart(slot, "used", "lost its one client")
+            elif self.rules.capacity == 1:
+                self._lifecycle.doubt(slot)
+            else:
+                self._lifecycle.recycle_if_due(slot)
+
+    def _holder_seen(self, holder: int, silent: bool) -> None:
+        key = ("silent", holder)
+        if not silent:
+            self._agenda.cancel(key)
+        elif not self._agenda.is_set(key):
+            self._agenda.after(key, self.rules.lease_timeout, lambda: self._expire(holder))
+
+    def _expire(self, holder: int) -> None:
+        why = f"its holder was silent for lease_timeout={self.rules.lease_timeout:g} s"
+        for ticket in self.ledger.tickets_of(holder):
+            slot = self.ledger.leases.get(ticket)
+            if slot is None:
+                self._refuse(ticket, f"Pool {self.rules.name!r} dropped the request: {why}.")
+            elif self.rules.capacity == 1:
+                # A silent holder may only be paused, so restart before anyone else gets this.
+                self._lifecycle.restart(slot, "holder_silent", f"was taken back: {why}")
+            else:
+                self.ledger.revoke(ticket, f"the lease expired: {why}")
+                self._lifecycle.recycle_if_due(slot)
+
+    def _give_up(self, why: str) -> None:
+        message = f"Pool {self.rules.name!r} gave up: {why}.{self._failure_report()}"
+        self._agenda.emit(Announce("error", message))
+        self._end(message, f"the pool gave up: {why}")
+
+    def _end(self, message: str, detail: str) -> None:
+        if self.ended is not None:
+            return
+        self.ended = message
+        for ticket in list(self.ledger.waiters):
+            self._refuse(ticket, message)
+        self._lifecycle.stop_all(detail)

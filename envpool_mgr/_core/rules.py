@@ -1,0 +1,39 @@
+"""The numbers that the state machine works with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from envpool_mgr._options import RecycleLimits
+
+# A pool that has never worked gives up when one slot has failed this often, and all at least once.
+HOPELESS_STARTS = 3
+# An instance that lived this long was no part of a crash loop, so backoff starts afresh.
+STABLE_SECONDS = 60.0
+# A slot that is down for this long is worth a warning, which repeats at the second interval.
+WARN_AFTER_SECONDS = 5.0
+WARN_EVERY_SECONDS = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """A pool's options, checked, and what its backend says about itself."""
+
+    name: str
+    size: int
+    capacity: int
+    attached: bool
+    single_use: bool
+    prepares: bool
+    startup_timeout: float
+    probe_interval: float
+    probe_timeout: float
+    probe_misses: int
+    max_starting: int
+    backoff: float
+    max_backoff: float
+    lease_timeout: float
+    max_waiters: int
+    min_ready: int
+    min_ready_grace: float
+    recycle: RecycleLimits

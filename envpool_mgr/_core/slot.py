@@ -1,0 +1,53 @@
+"""What is known about one slot."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from envpool_mgr._core.commands import Reason, Work
+from envpool_mgr._core.events import Ticket
+from envpool_mgr._options import RecycleLimits
+
+# A leased instance is "ready" too. "queued" waits for its turn to start.
+State = Literal["queued", "starting", "ready", "suspect", "stopping", "backoff", "stopped"]
+STATES: tuple[State, ...] = get_args(State)
+REASONS: tuple[Reason, ...] = get_args(Reason)
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    since: float
+    state: State = "queued"
+    generation: int = 0
+    # The one command whose answer counts. Any other answer is late.
+    pending: Work | None = None
+    # Who holds each lease, in words.
+    leases: dict[Ticket, str] = field(default_factory=dict)
+
+    launched_at: float = 0.0
+    last_miss: str = ""
+    misses_left: int = 0
+    # A holder reported a fault, and nothing has worked on this instance since.
+    doubted: bool = False
+    # Failures in a row, which set the backoff.
+    failures: int = 0
+    failed_at: float | None = None
+    last_failure: str | None = None
+
+    limits: RecycleLimits = field(default_factory=RecycleLimits)
+    episodes: int = 0
+    memory: int = 0
+    # Why it will be recycled as soon as its leases are back.
+    draining: str | None = None
+
+    restarts: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(REASONS, 0))
+    _seconds: dict[State, float] = field(default_factory=lambda: dict.fromkeys(STATES, 0.0))
+
+    def enter(self, state: State, now: float) -> None:
+        self._seconds[self.state] += now - self.since
+        self.state, self.since = state, now
+
+    def state_seconds(self, now: float) -> dict[State, float]:
+        return {**self._seconds, self.state: self._seconds[self.state] + now - self.since}

@@ -1,0 +1,244 @@
+"""The core's rules one by one, on a fake clock."""
+
+import itertools
+import random
+
+from envpool_mgr._core import commands, events
+from envpool_mgr._core.events import Ticket
+from envpool_mgr._core.machine import Machine
+from envpool_mgr._options import RecycleLimits
+from tests.core.world import rules
+
+
+class Bench:
+    """Answers every command at once. `fails(command)` gives True to fail it, None to hang it."""
+
+    def __init__(self, fails=lambda command: False, **changes):
+        self.now, self.log, self.fails = 0.0, [], fails
+        self.machine = Machine(rules(**changes), self.now, random.Random(0))
+        self.slots = self.machine.slots
+        self._numbers = itertools.count()
+        self.send(events.Ticked())
+
+    def send(self, event):
+        work = self.machine.handle(event, self.now)
+        self.log += [(self.now, command) for command in work]
+        for command in work:
+            if isinstance(command, commands.Work) and (fails := self.fails(command)) is not None:
+                at = (command.slot, command.number)
+                self.send(events.Failed(*at, "broken") if fails else events.Succeeded(*at))
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while (due := self.machine.next_due()) is not None and due <= end:
+            self.now = due
+            self.send(events.Ticked())
+        self.now = end
+
+    def lease(self, holder=1, timeout=5):
+        ticket = Ticket(holder, next(self._numbers))
+        self.send(events.Requested(ticket, f"holder {holder}", timeout))
+        return ticket
+
+    def kill(self, slot):
+        self.send(events.Exited(slot, self.slots[slot].generation, "was killed by SIGKILL"))
+
+    def all(self, kind):
+        return [command for _, command in self.log if isinstance(command, kind)]
+
+    def times(self, kind):
+        return [at for at, command in self.log if isinstance(command, kind)]
+
+
+def failing(kind, slots=range(100), result=True):
+    return lambda command: result if isinstance(command, kind) and command.slot in slots else False
+
+
+def test_the_first_restart_is_immediate_and_later_ones_back_off_with_jitter():
+    bench = Bench(size=1)
+    bench.fails = failing(commands.Start)
+    bench.kill(0)
+    bench.wait(100)
+    starts = bench.times(commands.Start)[1:]
+    gaps = [after - before for before, after in itertools.pairwise(starts)]
+    assert starts[0] == 0
+    assert len(gaps) > 10
+    for gap, most in zip(gaps, itertools.chain([0.5, 1, 2, 4], itertools.repeat(8)), strict=False):
+        assert most / 2 <= gap <= most
+    assert len(set(gaps)) == len(gaps)
+    assert bench.machine.ended is None  # it has worked once, so it keeps trying
+
+
+def test_an_episode_or_a_long_life_clears_the_backoff():
+    bench = Bench(size=1)
+    bench.kill(0)
+    bench.send(events.EpisodeEnded(bench.lease(), worked=True))
+    bench.kill(0)
+    bench.wait(61)
+    bench.kill(0)
+    assert bench.slots[0].state == "ready"
+    bench.kill(0)
+    assert bench.slots[0].state == "backoff"
+
+
+def test_three_misses_condemn_and_fewer_only_withdraw():
+    bench = Bench(size=1)
+    bench.fails = failing(commands.Probe)
+    bench.wait(4.5)
+    bench.lease(timeout=60)
+    assert (bench.slots[0].state, bench.all(commands.Grant)) == ("suspect", [])
+    bench.fails = lambda command: False
+    bench.wait(2)
+    assert [grant.generation for grant in bench.all(commands.Grant)] == [1]
+
+    bench = Bench(size=1)
+    bench.fails = failing(commands.Probe)
+    bench.wait(6.5)
+    assert [note.reason for note in bench.all(commands.NoteRestart)] == ["unresponsive"]
+    assert bench.all(commands.Kill)
+
+
+def test_one_miss_condemns_a_suspect_while_a_spare_takes_over():
+    bench = Bench()
+    ticket = bench.lease()
+    bench.fails = failing(commands.Probe, [0], result=None)
+    bench.send(events.Released(ticket, "suspect"))
+    bench.lease()
+    assert [grant.slot for grant in bench.all(commands.Grant)] == [0, 1]
+    bench.wait(2)
+    assert bench.slots[0].restarts["unresponsive"] == 1
+
+
+def test_a_second_fault_restarts_unless_work_succeeded_between():
+    bench = Bench(size=1)
+    bench.send(events.Released(bench.lease(), "suspect"))
+    bench.send(events.Released(bench.lease(), "worked"))
+    bench.send(events.Released(bench.lease(), "suspect"))
+    assert bench.slots[0].generation == 1
+    bench.send(events.Released(bench.lease(), "suspect"))
+    assert bench.slots[0].generation == 2
+
+
+def test_an_exclusive_lease_is_not_probed_but_a_shared_one_is():
+    for capacity, probes in ((1, 1), (2, 6)):
+        bench = Bench(size=1, capacity=capacity)
+        bench.lease()
+        bench.wait(10)
+        assert len(bench.all(commands.Probe)) == probes
+
+
+def test_the_least_loaded_instance_is_next():
+    bench = Bench(size=2, capacity=3)
+    first, *_ = [bench.lease() for _ in range(4)]
+    bench.send(events.Released(first, "worked"))
+    bench.lease()
+    assert [grant.slot for grant in bench.all(commands.Grant)] == [0, 1, 0, 1, 0]
+
+
+def test_a_full_queue_refuses_at_once():
+    bench = Bench(size=1, max_waiters=2)
+    *_, last = [bench.lease() for _ in range(4)]
+    [refusal] = bench.all(commands.Refuse)
+    assert refusal.ticket == last
+    assert "max_waiters=2" in refusal.message
+
+
+def test_one_bad_slot_does_not_doom_a_pool_that_boots_slowly():
+    def fails(command):
+        return failing(commands.Start, [0])(command) or failing(commands.Probe, [1])(command)
+
+    bench = Bench(fails, startup_timeout=300)
+    bench.wait(200)
+    assert bench.machine.ended is None
+    bench.wait(200)
+    assert "no instance has ever started" in bench.machine.ended
+
+
+def test_attached_servers_are_awaited_for_as_long_as_it_takes():
+    bench = Bench(failing(commands.Probe), attached=True, max_starting=1)
+    bench.wait(1000)
+    bench.fails = failing(commands.Probe, [0])
+    bench.wait(2)
+    assert [(slot.state, slot.generation) for slot in bench.slots] == [
+        ("starting", 1),
+        ("ready", 1),
+    ]
+
+
+def test_a_shortage_warns_while_it_lasts_and_a_quick_restart_does_not():
+    bench = Bench(size=4)
+    bench.kill(0)
+    bench.wait(100)
+    assert not bench.all(commands.Announce)
+    bench.fails = failing(commands.Start)
+    for slot in range(3):
+        bench.kill(slot)
+    bench.wait(130)
+    assert bench.times(commands.Announce) == [105, 165, 225]
+    assert all("3 of 4 instances are down" in a.message for a in bench.all(commands.Announce))
+    bench.fails = lambda command: False
+    bench.wait(200)
+    assert [a.level for a in bench.all(commands.Announce)] == ["warning"] * 3 + ["info"]
+
+
+def test_min_ready_gives_up_only_after_an_unbroken_grace_time():
+    bench = Bench(size=2, min_ready=2)
+    bench.fails = failing(commands.Start)
+    bench.kill(0)
+    bench.wait(40)
+    bench.fails = lambda command: False
+    bench.wait(40)
+    bench.fails = failing(commands.Start)
+    bench.kill(0)
+    bench.wait(59)
+    assert bench.machine.ended is None
+    bench.wait(2)
+    assert "min_ready=2" in bench.machine.ended
+
+
+def test_recycling_waits_for_the_episode_and_takes_one_slot_at_a_time():
+    bench = Bench(size=2, recycle=RecycleLimits(age=10))
+    first, second = bench.lease(), bench.lease()
+    bench.wait(100)
+    assert not bench.all(commands.Revoke)
+    bench.fails = failing(commands.Probe)  # a slow boot
+    for ticket in (first, second):
+        bench.send(events.EpisodeEnded(ticket, worked=True))
+    assert [bench.machine.may_keep(ticket) for ticket in (first, second)] == [False, True]
+    bench.send(events.Released(first, "worked"))
+    bench.send(events.EpisodeEnded(second, worked=True))
+    assert bench.machine.may_keep(second)
+    bench.fails = lambda command: False
+    bench.wait(1)
+    bench.send(events.EpisodeEnded(second, worked=True))
+    assert not bench.machine.may_keep(second)
+    assert len(bench.all(commands.Stop)) == 1
+
+
+def test_too_low_a_memory_limit_still_lets_holders_in():
+    bench = Bench(size=1, recycle=RecycleLimits(memory=1))
+    bench.fails = failing(commands.Probe)
+    bench.kill(0)
+    bench.lease()
+    bench.send(events.Measured(0, 2, 10**9))
+    bench.fails = lambda command: False
+    bench.wait(1)
+    assert [grant.generation for grant in bench.all(commands.Grant)] == [2]
+
+
+def test_a_holder_that_wakes_in_time_keeps_its_lease():
+    bench = Bench()
+    bench.lease()
+    for silent in (True, False, True):
+        bench.send(events.HolderSeen(1, silent))
+        bench.wait(9)
+    assert not bench.all(commands.Revoke)
+    bench.wait(2)
+    assert bench.slots[0].restarts["holder_silent"] == 1
+
+
+def test_cancelled_timers_do_not_pile_up():
+    bench = Bench(size=1)
+    for _ in range(2000):
+        bench.send(events.Released(bench.lease(timeout=600), "worked"))
+    assert len(bench.machine._agenda._heap) < 100

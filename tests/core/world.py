@@ -1,0 +1,231 @@
+"""A simulated world for the state machine: a fake clock, fake processes and fake holders."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from envpool_mgr._core import commands, events
+from envpool_mgr._core.machine import Machine
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._options import RecycleLimits
+
+
+def rules(**changes):
+    usual = {
+        "name": "sim",
+        "size": 2,
+        "capacity": 1,
+        "attached": False,
+        "single_use": False,
+        "prepares": False,
+        "startup_timeout": 30,
+        "probe_interval": 2,
+        "probe_timeout": 2,
+        "probe_misses": 3,
+        "max_starting": 8,
+        "backoff": 0.5,
+        "max_backoff": 8,
+        "lease_timeout": 10,
+        "max_waiters": 100,
+        "min_ready": 0,
+        "min_ready_grace": 60,
+        "recycle": RecycleLimits(),
+    }
+    return Rules(**{**usual, **changes})
+
+
+@dataclass
+class FakeProcess:
+    generation: int
+    state: str = "running"  # or "frozen", or "dead"
+    prepared: bool = False
+    has_served: bool = False
+    # A holder whose lease expired may wake up and use it.
+    tainted: bool = False
+
+
+class World:
+    """It keeps its own books, from the machine's commands alone, and checks them at each event."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        capacity, attached = rng.choice([1, 1, 3]), rng.random() < 0.15
+        self.rules = rules(
+            size=rng.randint(1, 4),
+            capacity=capacity,
+            attached=attached,
+            single_use=capacity == 1 and not attached and rng.random() < 0.2,
+            prepares=rng.random() < 0.3,
+            max_starting=rng.randint(1, 3),
+            recycle=RecycleLimits(episodes=None if attached else rng.choice([None, 3])),
+        )
+        self.now = 0.0
+        self.machine = Machine(self.rules, self.now, random.Random(seed))
+        self.stormy = False
+        self.seen = Counter()
+        self._later, self._numbers = [], itertools.count()
+        self.processes = {}
+        self.waiting, self.held, self.silent = [], {}, set()
+        self.holders = [0, 1, 2]
+
+    def run(self):
+        self.send(events.Ticked())
+        self.run_until(lambda: any(s.state == "ready" for s in self.machine.slots))
+        self.stormy = True
+        for _ in range(40):
+            self.at(self.rng.uniform(0, 40), self.disturb)
+        self.run_until(lambda: self.now > 40)
+
+        self.stormy = False
+        for holder in sorted(self.silent):
+            self.send(events.HolderSeen(holder, silent=False))
+        for ticket in [*self.waiting, *self.held]:
+            self.release(ticket, "suspect")
+        self.run_until(self.is_whole)
+        for _ in range(self.rules.size * self.rules.capacity):
+            self.request(timeout=1000)
+        assert not self.waiting, "a recovered pool serves its whole capacity at once"
+
+        self.send(events.Closed())
+        self.run_until(lambda: all(slot.state == "stopped" for slot in self.machine.slots))
+        assert not self.held
+        assert all(process.state == "dead" for process in self.processes.values())
+
+    def is_whole(self):
+        return all(
+            slot.state == "ready" and self.processes[slot.index].state == "running"
+            for slot in self.machine.slots
+        )
+
+    def run_until(self, condition):
+        limit = self.now + 300
+        while not condition():
+            due = self.machine.next_due()
+            if self._later and (due is None or self._later[0][0] <= due):
+                self.now, _, action = heapq.heappop(self._later)
+                action()
+            elif due is not None:
+                self.now = due
+                self.send(events.Ticked())
+            else:
+                self.now += 10
+            assert self.now < limit, f"no recovery {self.machine.summary()}"
+
+    def at(self, delay, action):
+        heapq.heappush(self._later, (self.now + delay, next(self._numbers), action))
+
+    def delay(self):
+        return self.rng.choice([0.01, 0.01, 0.1, 1, 5, 35]) if self.stormy else 0.01
+
+    def post(self, event):
+        """Delivers an event some time later, and in a storm perhaps twice."""
+        for _ in range(1 + (self.stormy and self.rng.random() < 0.3)):
+            self.at(self.delay(), lambda: self.send(event))
+
+    def disturb(self):
+        rng = self.rng
+        move = rng.choice(["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder"])
+        tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
+        if move == "ask":
+            self.request(rng.choice([0, 1, 10, 100]))
+        elif move == "release" and tickets:
+            self.release(rng.choice(tickets), rng.choice(["worked", "worked", "suspect", "broken"]))
+        elif move == "episode" and tickets:
+            self.send(events.EpisodeEnded(rng.choice(tickets), worked=True))
+        elif move == "harm":
+            slot = rng.choice(list(self.processes))
+            process = self.processes[slot]
+            if process.state == "running":
+                process.state = rng.choice(["frozen", "dead"])
+                if process.state == "dead" and not self.rules.attached:
+                    self.post(events.Exited(slot, process.generation, "was killed"))
+        elif move == "holder":
+            self.harm_holder(rng.choice(self.holders))
+
+    def harm_holder(self, holder):
+        if self.rng.random() < 0.5:
+            self.silent.add(holder)
+            self.send(events.HolderSeen(holder, silent=True))
+            return
+        self.holders[self.holders.index(holder)] = max(self.holders) + 1
+        self.silent.discard(holder)
+        self.waiting = [ticket for ticket in self.waiting if ticket.holder != holder]
+        self.held = {ticket: at for ticket, at in self.held.items() if ticket.holder != holder}
+        self.send(events.HolderDied(holder))
+
+    def request(self, timeout):
+        ticket = events.Ticket(self.rng.choice(self.holders), next(self._numbers))
+        self.waiting.append(ticket)
+        self.send(events.Requested(ticket, "someone", timeout))
+
+    def release(self, ticket, outcome):
+        if ticket in self.waiting:
+            self.waiting.remove(ticket)
+        self.held.pop(ticket, None)
+        self.send(events.Released(ticket, outcome))
+        if self.stormy:
+            self.post(events.Released(ticket, outcome))
+
+    def send(self, event):
+        for command in self.machine.handle(event, self.now):
+            self.seen[getattr(command, "reason", type(command).__name__)] += 1
+            self.obey(command)
+        self.check()
+
+    def obey(self, command):
+        match command:
+            case commands.Start(slot, generation, _):
+                before = self.processes.get(slot)
+                assert before is None or before.state == "dead", "two live processes in a slot"
+                process = self.processes[slot] = FakeProcess(generation)
+                if not self.answer(command, True):
+                    process.state = "dead"
+            case commands.Probe(slot) | commands.Prepare(slot):
+                process = self.processes[slot]
+                if self.rules.attached and not self.stormy:
+                    process.state = "running"  # whoever runs it has mended it
+                if process.state != "frozen":
+                    worked = self.answer(command, process.state == "running")
+                    process.prepared |= worked and isinstance(command, commands.Prepare)
+            case commands.Stop(slot) | commands.Kill(slot):
+                assert slot not in self.held.values(), "stopped under a holder that was not told"
+                self.at(self.delay(), lambda p=self.processes[slot]: self.stop(command, p))
+            case commands.Grant(ticket, slot, generation, _):
+                process = self.processes[slot]
+                assert ticket == self.waiting.pop(0), "served out of order"
+                assert generation == process.generation
+                assert process.prepared or not self.rules.prepares, "offered unprepared"
+                assert not process.tainted, "shared with a silent holder"
+                assert not (process.has_served and self.rules.single_use), "used twice"
+                process.has_served, self.held[ticket] = True, slot
+            case commands.Refuse(ticket, _):
+                self.waiting.remove(ticket)
+            case commands.Revoke(ticket, _):
+                process = self.processes[self.held.pop(ticket)]
+                process.tainted |= self.rules.capacity == 1
+
+    def answer(self, command, possible):
+        worked = possible and not (self.stormy and self.rng.random() < 0.15)
+        numbered = (command.slot, command.number)
+        self.post(events.Succeeded(*numbered) if worked else events.Failed(*numbered, "no"))
+        return worked
+
+    def stop(self, command, process):
+        if self.answer(command, True):
+            process.state = "dead"
+            self.post(events.Exited(command.slot, command.generation, "was stopped"))
+
+    def check(self):
+        ledger, slots, rules = self.machine.ledger, self.machine.slots, self.rules
+        assert list(ledger.waiters) == self.waiting, "a request was lost"
+        assert {t: s.index for t, s in ledger.leases.items()} == self.held, "a lease was lost"
+        loads = list(self.held.values())
+        for slot in slots:
+            load = loads.count(slot.index)
+            assert load <= rules.capacity, "over capacity"
+            has_room = slot.state == "ready" and not slot.draining and load < rules.capacity
+            assert not (has_room and self.waiting), "somebody waits beside a free instance"
+        starting = sum(slot.state == "starting" for slot in slots)
+        assert rules.attached or starting <= rules.max_starting, "too many starts at once"
