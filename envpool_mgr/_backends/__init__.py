@@ -1,0 +1,1 @@
+"""How instances are started, probed and stopped."""

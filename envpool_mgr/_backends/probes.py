@@ -1,0 +1,101 @@
+"""Ways to ask whether an instance is healthy."""
+
+from __future__ import annotations
+
+import abc
+import http.client
+import inspect
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._options import DEFAULT_TIMEOUTS
+
+
+class Probe(abc.ABC):
+    """A health check that is told the pool's `probe_timeout`."""
+
+    @abc.abstractmethod
+    def check(self, endpoint: Endpoint, timeout: float) -> None:
+        """Raises unless the server is healthy. The message ends up in the pool's reports."""
+
+    def __call__(self, endpoint: Endpoint) -> bool:
+        """Whether the server is healthy, for use inside a probe function of your own."""
+        try:
+            self.check(endpoint, DEFAULT_TIMEOUTS["probe_timeout"])
+        except Exception:
+            return False
+        return True
+
+
+class TcpProbe(Probe):
+    """Passes if the port accepts a connection.
+
+    The kernel accepts for a frozen server too, so a freeze shows only when a holder's work hangs.
+    """
+
+    def check(self, endpoint: Endpoint, timeout: float) -> None:
+        socket.create_connection((endpoint.host, endpoint.port), timeout).close()
+
+
+class HttpProbe(Probe):
+    """Passes if a GET of `path` gives a 2xx status. It ignores proxies and follows no redirect."""
+
+    def __init__(self, path: str = "/health", *, headers: Mapping[str, str] | None = None) -> None:
+        if not isinstance(path, str) or "://" in path or any(c.isspace() for c in path):
+            raise ConfigError(f"path must look like '/health'; got {path!r}.")
+        self.path = path if path.startswith("/") else f"/{path}"
+        self._headers = dict(headers or {})
+
+    def check(self, endpoint: Endpoint, timeout: float) -> None:
+        secure = endpoint.scheme == "https"
+        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        with closing(connect(endpoint.host, endpoint.port, timeout=timeout)) as connection:
+            connection.request("GET", self.path, headers=self._headers)
+            with connection.getresponse() as response:
+                response.read(65536)  # or the server logs a reset connection
+        if not 200 <= response.status < 300:
+            raise ConnectionError(f"GET {self.path} gave status {response.status}")
+
+
+class _FunctionProbe(Probe):
+    def __init__(self, function: Callable[[Endpoint], object]) -> None:
+        self._function = function
+
+    def check(self, endpoint: Endpoint, timeout: float) -> None:
+        result = self._function(endpoint)
+        if result is not None and not result:
+            raise ConnectionError(f"the probe returned {result!r}")
+
+
+def as_probe(probe: Callable[[Endpoint], object]) -> Probe:
+    """A `Probe` for any callable: it fails by raising, or by a false value other than None."""
+    if isinstance(probe, Probe):
+        return probe
+    if isinstance(probe, type) and issubclass(probe, Probe):
+        raise ConfigError(f"probe must be an instance: write {probe.__name__}().")
+    return _FunctionProbe(endpoint_function("probe", probe))
+
+
+def endpoint_function(
+    option: str, function: Callable[[Endpoint], object]
+) -> Callable[[Endpoint], object]:
+    """`function`, if the pool can call it with an endpoint."""
+    if inspect.iscoroutinefunction(function):
+        raise ConfigError(f"{option} must be a plain function, not an async one.")
+    if not callable(function) or not accepts(function, 1):
+        raise ConfigError(f"{option} must be a callable that takes an Endpoint; got {function!r}.")
+    return function
+
+
+def accepts(function: Callable[..., object], arguments: int) -> bool:
+    """Whether `function` can be called with so many arguments, as far as can be told."""
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # written in C, with no signature
+        pass
+    return True

@@ -1,0 +1,189 @@
+"""A process tree that cannot outlive this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from envpool_mgr._backends import keeper
+from envpool_mgr._forks import private_pair
+
+_KEEPER_START_SECONDS = 60.0
+_KILL_SECONDS = 10.0
+_TAIL_LINES = 20
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended. A negative `code` is a signal."""
+
+    code: int
+    log_tail: str = ""
+
+    @property
+    def signal(self) -> str | None:
+        if self.code >= 0:
+            return None
+        try:
+            return signal.Signals(-self.code).name
+        except ValueError:
+            return f"signal {-self.code}"
+
+    def __str__(self) -> str:
+        return f"was killed by {self.signal}" if self.signal else f"exited with code {self.code}"
+
+
+@dataclass(frozen=True)
+class Log:
+    """Where output goes. The file holds at most `max_bytes`, and so does one older file."""
+
+    path: Path
+    max_bytes: int
+    header: str
+    on_error: Callable[[str], None]
+
+
+class Process:
+    """Runs a command under a keeper.
+
+    All that the command starts ends when the command exits, when it is stopped, and when this
+    process dies in any way. Without a `log` its output goes where ours does.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        log: Log | None = None,
+        pass_fds: Sequence[int] = (),
+        on_exit: Callable[[Exit], None] | None = None,
+    ) -> None:
+        self.pid = 0
+        self._log = log
+        self._on_exit = on_exit
+        self._exit: Exit | None = None
+        self._started, self._exited, self._gone = (threading.Event() for _ in range(3))
+        self._lock = threading.RLock()
+        self._control, theirs = private_pair()
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *pass_fds],
+                start_new_session=True,
+            )
+        try:
+            environ = dict(os.environ if env is None else env)
+            output = log and (str(log.path), log.max_bytes, f"{log.header}\n".encode())
+            order = keeper.pack(os.getpid(), list(argv), environ, cwd, list(pass_fds), output)
+            threading.Thread(target=self._listen, name="envpool-process", daemon=True).start()
+            self._control.sendall(order, socket.MSG_NOSIGNAL)
+            if not self._started.wait(_KEEPER_START_SECONDS):
+                raise TimeoutError(f"{argv[0]!r} was not launched in {_KEEPER_START_SECONDS:g} s")
+        except BaseException:
+            self.end()
+            raise
+
+    def wait(self, timeout: float) -> Exit | None:
+        """How the command ended, or None if it still runs after `timeout`."""
+        self._exited.wait(timeout)
+        return self._exit
+
+    def end(self, grace: float = 0.0, first: int = signal.SIGTERM) -> None:
+        """Sends `first` and, `grace` seconds later, SIGKILL. Does not block."""
+        with self._lock, contextlib.suppress(OSError):
+            if grace:
+                self._control.send(keeper.pack(int(first), grace), socket.MSG_NOSIGNAL)
+            else:
+                self._control.shutdown(socket.SHUT_WR)
+            self._keeper.send_signal(signal.SIGCONT)
+
+    def stop(self, grace: float = 0.0, first: int = signal.SIGTERM) -> None:
+        """As `end`, and waits until nothing is left. Raises `TimeoutError` if SIGKILL fails."""
+        self.end(grace, first)
+        if not self._gone.wait(grace + _KILL_SECONDS):
+            raise TimeoutError(f"process {self.pid} or a child of it has survived SIGKILL")
+
+    def _listen(self) -> None:
+        while message := keeper.receive(self._control.fileno()):
+            match message:
+                case ("started", pid):
+                    self.pid = pid
+                    self._started.set()
+                case ("log_error", text) if self._log is not None:
+                    self._log.on_error(text)
+                case ("exited", code, tail):
+                    self._report(Exit(code, last_lines(tail)))
+        if self._exit is None:
+            # Somebody killed the keeper. That ended the command, but not the rest of its group.
+            if self.pid:
+                with contextlib.suppress(OSError):
+                    os.killpg(self.pid, signal.SIGKILL)
+            self._report(Exit(-signal.SIGKILL))
+        with self._lock:
+            self._control.close()
+        self._keeper.wait()
+        self._started.set()
+        self._gone.set()
+
+    def _report(self, ending: Exit) -> None:
+        self._exit = ending
+        self._exited.set()
+        if self._on_exit is not None:
+            self._on_exit(ending)
+
+
+def last_lines(output: bytes) -> str:
+    """The end of some output, as text."""
+    return "\n".join(output.decode(errors="replace").strip().splitlines()[-_TAIL_LINES:])
+
+
+def read_tail(path: Path) -> str:
+    """The end of a log, or nothing if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - keeper.TAIL_BYTES))
+            return last_lines(file.read(keeper.TAIL_BYTES))
+    except OSError:
+        return ""
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """The process and its descendants, with those that its keeper has adopted."""
+    try:
+        root = psutil.Process(pid)
+        parent = root.parent()
+        if parent is not None and keeper.__file__ in parent.cmdline():
+            return parent.children(recursive=True)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def tree_memory(pid: int) -> int:
+    """The resident bytes of a process tree."""
+    total = 0
+    for process in process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+def is_frozen(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped the process."""
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False

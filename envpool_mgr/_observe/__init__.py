@@ -1,0 +1,1 @@
+"""Status, counts, metrics and the incident journal."""

@@ -1,0 +1,72 @@
+"""Counts kept as plain numbers, cheap enough for the step path."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+FaultKind = Literal["timeout", "crash", "disconnect", "stalled", "bad_data"]
+FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
+OUTCOMES = ("terminated", "truncated", "fault")
+OPERATIONS = ("step", "reset")
+BUCKETS = (1e-4, 5e-4, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+@dataclass(slots=True)
+class Histogram:
+    """`buckets[i]` counts durations up to `BUCKETS[i]` and over the bound before it."""
+
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    seconds: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.buckets[bisect_left(BUCKETS, seconds)] += 1
+        self.seconds += seconds
+
+    def add(self, other: Histogram, sign: int = 1) -> None:
+        self.buckets = [a + sign * b for a, b in zip(self.buckets, other.buckets, strict=True)]
+        self.seconds += sign * other.seconds
+
+
+@dataclass(slots=True)
+class Counts:
+    """What holders have done. One thread writes; any thread may add it to another."""
+
+    steps: int = 0
+    episodes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    faults: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FAULT_KINDS, 0))
+    calls: dict[str, Histogram] = field(
+        default_factory=lambda: {operation: Histogram() for operation in OPERATIONS}
+    )
+
+    def add(self, other: Counts, sign: int = 1) -> None:
+        self.steps += sign * other.steps
+        for ours, theirs in ((self.episodes, other.episodes), (self.faults, other.faults)):
+            for key, number in theirs.items():
+                ours[key] += sign * number
+        for operation, histogram in other.calls.items():
+            self.calls[operation].add(histogram, sign)
+
+    def copy(self) -> Counts:
+        copy = Counts()
+        copy.add(self)
+        return copy
+
+
+class Tally:
+    """A holder's counts, and how much of them has been handed on."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self._handed_on = Counts()
+
+    def collect_into(self, total: Counts) -> bool:
+        """Adds what is new to `total`, and says whether there was anything."""
+        if self.counts == self._handed_on:
+            return False
+        now = self.counts.copy()
+        total.add(now)
+        total.add(self._handed_on, -1)
+        self._handed_on = now
+        return True

@@ -1,0 +1,103 @@
+"""The folder for logs and the journal. A bad disk costs one warning, and never the run."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+import queue
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import msgspec
+
+from envpool_mgr._backends.process import Log, read_tail
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._observe.incidents import FILE_NAME, Incident
+
+DEFAULT_MAX_BYTES = 16 * 2**20
+_MAX_BACKLOG = 1000
+_CLOSE_SECONDS = 2.0
+
+logger = logging.getLogger("envpool_mgr.journal")
+
+
+def checked_path(log_dir: str | os.PathLike[str] | None) -> Path | None:
+    if not isinstance(log_dir, str | os.PathLike | None):
+        raise ConfigError(f"log_dir must be a path; got {log_dir!r}.")
+    return None if log_dir is None else Path(log_dir).expanduser().absolute()
+
+
+class LogDir:
+    """Without a `path` it is a temporary folder, which `close` keeps only after a failure."""
+
+    def __init__(self, name: str, path: Path | None, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self._name = name
+        self._max_bytes = max_bytes
+        self._disposable = path is None
+        self._warned = threading.Lock()
+        self._backlog: queue.Queue[tuple[Incident, Path | None] | None] = queue.Queue()
+        self._writer: threading.Thread | None = None
+        self.path = path or Path(tempfile.mkdtemp(prefix=f"envpool-mgr-{name}-"))
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self._complain(str(error))
+
+    def log(self, slot: int, generation: int) -> Log:
+        header = f"--- slot {slot}, generation {generation} ---"
+        return Log(self.path / f"{self._name}-{slot}.log", self._max_bytes, header, self._complain)
+
+    def record(self, incident: Incident, *, tail_from: Path | None = None) -> None:
+        """Adds to the journal in the background. To be called by one thread at a time."""
+        self._disposable = self._disposable and incident.kind == "recycled"
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._write, name="envpool-journal", daemon=True)
+            self._writer.start()
+        if self._backlog.qsize() < _MAX_BACKLOG:
+            self._backlog.put((incident, tail_from))
+        else:
+            self._complain(f"{_MAX_BACKLOG} incidents are waiting for the disk")
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._backlog.put(None)
+            self._writer.join(_CLOSE_SECONDS)
+            self._writer = None
+        if self._disposable:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _write(self) -> None:
+        while (item := self._backlog.get()) is not None:
+            incident, tail_from = item
+            if tail_from is not None and not incident.log_tail:
+                incident.log_tail = read_tail(tail_from)
+            try:
+                self._append(msgspec.json.encode(incident) + b"\n")
+            except OSError as error:
+                self._complain(str(error))
+
+    def _append(self, line: bytes) -> None:
+        path = self.path / FILE_NAME
+        with path.open("a+b", buffering=0) as file:
+            # Several pools and envs may share the folder. Forks do not inherit this kind of lock.
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            status = os.fstat(file.fileno())
+            if status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":
+                line = b"\n" + line  # or a torn line would spoil this one too
+            if file.write(line) < len(line):
+                raise OSError(f"{path} took only part of a line")
+            full = status.st_size + len(line) >= self._max_bytes
+            if full and os.path.samestat(status, path.stat()):
+                path.replace(f"{path}.1")
+
+    def _complain(self, problem: str) -> None:
+        if self._warned.acquire(blocking=False):
+            logger.warning(
+                "Cannot write the logs of %r to %s (%s). The run goes on without them.",
+                self._name,
+                self.path,
+                problem,
+            )

@@ -1,0 +1,156 @@
+"""Runs the core's commands on a backend, each in a thread, and reports how they went."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.process import Exit, tree_memory
+from envpool_mgr._core import commands, events
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._errors import describe_error, printable
+from envpool_mgr._observe.log_dir import LogDir
+
+# A thread cannot be cancelled, so a probe or hook that never returns must not be called for ever.
+_MAX_STUCK_CALLS = 8
+_START_WAIT_SECONDS = 10.0
+
+
+@dataclass
+class Life:
+    """One generation of a slot."""
+
+    generation: int
+    started_at: float = field(default_factory=time.time)
+    instance: Instance | None = None
+    exit: Exit | None = None
+    start_returned: threading.Event = field(default_factory=threading.Event)
+    stopped: bool = False
+
+
+class Instances:
+    """`post` takes an event from any thread."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rules: Rules,
+        log_dir: LogDir,
+        post: Callable[[events.Event], None],
+        *,
+        prepare: Callable[[Endpoint], object] | None,
+        stop_timeout: float,
+    ) -> None:
+        self._backend = backend
+        self._rules = rules
+        self._log_dir = log_dir
+        self._post = post
+        self._prepare = prepare
+        self.stop_timeout = stop_timeout
+        self.lives: dict[int, Life] = {}
+        self._room = [threading.BoundedSemaphore(_MAX_STUCK_CALLS) for _ in range(rules.size)]
+
+    def run(self, work: commands.Work) -> None:
+        if isinstance(work, commands.Start):
+            self.lives[work.slot] = Life(work.generation)
+        life = self.lives[work.slot]
+
+        def report(error: BaseException | None) -> None:
+            if error is None:
+                self._post(events.Succeeded(work.slot, work.number))
+            else:
+                final = isinstance(error, StartFailed)
+                detail = str(error) if final else describe_error(error)
+                self._post(events.Failed(work.slot, work.number, printable(detail), final))
+
+        _in_thread(lambda: self._do(work, life), report)
+
+    def probe(self, slot: int, report: Callable[[bool], None]) -> None:
+        """Probes outside the core's schedule. `report` may be called late, or never."""
+        life = self.lives[slot]
+        _in_thread(lambda: self._probe(slot, life), lambda error: report(error is None))
+
+    def measure(self) -> None:
+        """Posts the memory of every instance. It blocks."""
+        for slot, life in list(self.lives.items()):
+            if life.instance is not None and life.instance.pid and not life.stopped:
+                self._post(events.Measured(slot, life.generation, tree_memory(life.instance.pid)))
+
+    def stop_leftovers(self) -> None:
+        """Stops whatever still runs when the runtime ends without having done so. It blocks."""
+        for life in self.lives.values():
+            if life.start_returned.is_set():
+                self._stop(life, 0.0)
+
+    def _do(self, work: commands.Work, life: Life) -> None:
+        match work:
+            case commands.Start():
+                self._start(work.slot, life)
+            case commands.Probe():
+                self._probe(work.slot, life)
+            case commands.Prepare():
+                self._limited(work.slot, life, self._run_hook)
+            case commands.Stop():
+                self._stop(life, self.stop_timeout)
+            case commands.Kill():
+                self._stop(life, 0.0)
+
+    def _start(self, slot: int, life: Life) -> None:
+        def on_exit(ending: Exit) -> None:
+            life.exit = ending
+            clean = ending.code == 0
+            self._post(events.Exited(slot, life.generation, str(ending), clean, ending.log_tail))
+
+        log = self._log_dir.log(slot, life.generation)
+        launch = Launch(
+            slot=slot, generation=life.generation, host="127.0.0.1", log=log, on_exit=on_exit
+        )
+        try:
+            life.instance = self._backend.start(launch)
+        finally:
+            life.start_returned.set()
+
+    def _probe(self, slot: int, life: Life) -> None:
+        timeout = self._rules.probe_timeout
+        self._limited(slot, life, lambda instance: self._backend.probe(instance, timeout))
+
+    def _run_hook(self, instance: Instance) -> None:
+        assert self._prepare is not None
+        if self._prepare(instance.endpoint) is False:
+            raise StartFailed("it returned False")
+
+    def _limited(self, slot: int, life: Life, call: Callable[[Instance], None]) -> None:
+        assert life.instance is not None
+        if not self._room[slot].acquire(blocking=False):
+            raise TimeoutError(f"{_MAX_STUCK_CALLS} earlier probes or hooks have not returned")
+        try:
+            call(life.instance)
+        finally:
+            self._room[slot].release()
+
+    def _stop(self, life: Life, grace: float) -> None:
+        if not life.start_returned.wait(_START_WAIT_SECONDS):
+            raise TimeoutError("the backend's start() has not returned")
+        if life.instance is not None and not life.stopped:
+            self._backend.stop(life.instance, grace)
+        life.stopped = True
+
+
+def _in_thread(call: Callable[[], None], report: Callable[[BaseException | None], None]) -> None:
+    def target() -> None:
+        try:
+            call()
+        except BaseException as error:
+            report(error)
+        else:
+            report(None)
+
+    try:
+        threading.Thread(target=target, name="envpool-backend", daemon=True).start()
+    except RuntimeError:
+        # No thread can be had, as at interpreter exit. A stop must still happen.
+        target()

@@ -1,0 +1,192 @@
+"""A process's one connection to a pool, which all its handles and threads share."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from envpool_mgr._errors import PoolUnavailable, describe_error
+from envpool_mgr._forks import after_fork, private, private_pair
+from envpool_mgr._observe.counts import Counts, Tally
+from envpool_mgr._pool import messages
+from envpool_mgr._pool.info import PoolInfo
+
+# How long the owner may take over an answer that needs no waiting. Its GIL may be taken.
+ANSWER_SECONDS = 60.0
+_COUNT_SECONDS = 0.25
+
+
+class Link:
+    """One thread does all reading and writing, so a caller that is interrupted tears nothing."""
+
+    def __init__(self, info: PoolInfo) -> None:
+        self.info = info
+        # Why the pool can no longer be reached.
+        self.lost: str | None = None
+        self._numbers = itertools.count(1)
+        self._asked: dict[int, Future[Any]] = {}
+        self._watched: dict[int, Callable[[str], None]] = {}
+        self._tallies: dict[weakref.ref[Tally], None] = {}
+        self._counting = threading.RLock()
+        self._outgoing: deque[bytes] = deque()
+        self._socket = private(socket.socket(socket.AF_UNIX))
+        try:
+            self._socket.settimeout(ANSWER_SECONDS)
+            self._socket.connect(info.address)
+        except OSError as error:
+            self._socket.close()
+            raise PoolUnavailable(info.explain_unreachable(error)) from None
+        self._wake, self._waker = private_pair()
+        for sock in (self._socket, self._wake, self._waker):
+            sock.setblocking(False)
+        after_fork(self, Link._disown)
+        self.tell(messages.Hello(0, os.getpid()))
+        threading.Thread(target=self._run, name="envpool-link", daemon=True).start()
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def tell(self, message: messages.Request) -> None:
+        """Sends without blocking. If the pool is gone, nothing happens."""
+        if self.lost is None:
+            self._outgoing.append(messages.pack(message))
+            with contextlib.suppress(OSError):
+                self._waker.send(b"\0", socket.MSG_NOSIGNAL)
+
+    def ask(self, message: messages.Request, timeout: float = ANSWER_SECONDS) -> Any:
+        """Sends, and blocks for the reply. Raises `PoolUnavailable` if none comes."""
+        future = self._asked[message.number] = Future[Any]()
+        try:
+            if self.lost is not None:
+                raise PoolUnavailable(self.lost)
+            self.tell(message)
+            return future.result(timeout)
+        except concurrent.futures.TimeoutError:
+            raise PoolUnavailable(
+                f"Pool {self.info.name!r} did not answer within {timeout:.3g} s. Its owner, "
+                f"process {self.info.owner_pid}, may be frozen."
+            ) from None
+        finally:
+            self._asked.pop(message.number, None)
+
+    def watch(self, lease: int, on_lost: Callable[[str], None]) -> None:
+        self._watched[lease] = on_lost
+
+    def unwatch(self, lease: int) -> None:
+        self._watched.pop(lease, None)
+
+    def track(self, tally: Tally) -> None:
+        """Sends the tally's news every so often, for as long as it lives."""
+        self._tallies[weakref.ref(tally)] = None
+
+    def send_counts(self) -> None:
+        if self.lost is not None:
+            return
+        with self._counting:
+            total, news = Counts(), False
+            for reference in list(self._tallies):
+                if (tally := reference()) is None:
+                    self._tallies.pop(reference, None)
+                else:
+                    news |= tally.collect_into(total)
+            if news:
+                self.tell(messages.Count(0, total))
+
+    def flush(self, timeout: float = 2.0) -> None:
+        """Waits until the pool has heard all that was said, if it is there to hear."""
+        self.send_counts()
+        with contextlib.suppress(PoolUnavailable):
+            self.ask(messages.Hello(self.next_number(), os.getpid()), timeout)
+
+    def _run(self) -> None:
+        lost = f"Pool {self.info.name!r} is gone: it was closed, or its owner has died."
+        try:
+            self._pump()
+        except OSError:
+            pass
+        except Exception as error:
+            lost = f"The link to pool {self.info.name!r} failed: {describe_error(error)}"
+        self.lost = lost
+        for sock in (self._socket, self._wake, self._waker):
+            sock.close()
+        for number in list(self._watched):
+            self._deliver(messages.Revoked(number, "the pool was closed, or its owner has died"))
+        for number in list(self._asked):
+            self._deliver(messages.Refused(number, lost))
+
+    def _pump(self) -> None:
+        unpacker: messages.Unpacker[messages.Reply] = messages.Unpacker(messages.Reply)
+        outbox = bytearray()
+        poller = select.poll()
+        poller.register(self._wake, select.POLLIN)
+        count_at = 0.0
+        while True:
+            if not outbox and time.monotonic() >= count_at:
+                self.send_counts()
+                count_at = time.monotonic() + _COUNT_SECONDS
+            while self._outgoing:
+                outbox += self._outgoing.popleft()
+            if len(outbox) > messages.MAX_BACKLOG_BYTES:
+                raise BufferError("the pool has stopped reading")
+            if outbox:
+                # If the pool has gone, its last words are still there to read.
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    del outbox[: self._socket.send(outbox, socket.MSG_NOSIGNAL)]
+            poller.register(self._socket, select.POLLIN | (select.POLLOUT if outbox else 0))
+            for fd, happened in poller.poll(_COUNT_SECONDS * 1000):
+                if fd == self._wake.fileno():
+                    self._wake.recv(4096)
+                elif happened != select.POLLOUT:
+                    data = self._socket.recv(65536)
+                    if not data:
+                        return
+                    for reply in unpacker.feed(data):
+                        self._deliver(reply)
+
+    def _deliver(self, reply: messages.Reply) -> None:
+        if isinstance(reply, messages.Revoked):
+            if (on_lost := self._watched.pop(reply.number, None)) is not None:
+                on_lost(reply.detail)
+        elif (future := self._asked.pop(reply.number, None)) is not None:
+            if isinstance(reply, messages.Refused):
+                future.set_exception(PoolUnavailable(reply.message))
+            else:
+                future.set_result(reply)
+
+    def _disown(self) -> None:
+        self.lost = "This lease belongs to the process that this one was forked from."
+
+
+class _Links:
+    _links: dict[str, Link]
+
+    def __init__(self) -> None:
+        self._forget()
+        after_fork(self, _Links._forget)
+
+    def to(self, info: PoolInfo) -> Link:
+        with self._lock:
+            link = self._links.get(info.address)
+            if link is None or link.lost is not None:
+                self._links = {at: live for at, live in self._links.items() if live.lost is None}
+                link = self._links[info.address] = Link(info)
+            return link
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._links = {}
+
+
+# This process's link to a pool. Raises `PoolUnavailable` if the pool cannot be reached.
+link_to = _Links().to

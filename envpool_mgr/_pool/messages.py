@@ -1,0 +1,129 @@
+"""What holders and the runtime say to each other: MessagePack, each after its length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._core.events import Outcome
+from envpool_mgr._observe.counts import Counts
+from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.status import PoolStatus
+
+# The most that one side may have waiting for the other, and so the largest message too.
+MAX_BACKLOG_BYTES = 256 * 2**20
+
+T = TypeVar("T")
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    """`number` is chosen by the holder, and its answer repeats it. 0 wants no answer."""
+
+    number: int
+
+
+class Hello(Message):
+    pid: int
+
+
+class Acquire(Message):
+    timeout: float
+    label: str
+
+
+class Release(Message):
+    lease: int
+    outcome: Outcome
+    detail: str
+
+
+class EndEpisode(Message):
+    lease: int
+    worked: bool
+
+
+class Check(Message):
+    lease: int
+
+
+class GetStatus(Message):
+    pass
+
+
+class Remember(Message):
+    key: str
+    value: bytes
+
+
+class Recall(Message):
+    key: str
+
+
+class Count(Message):
+    counts: Counts
+
+
+class Record(Message):
+    incident: Incident
+
+
+Request = (
+    Hello | Acquire | Release | EndEpisode | Check | GetStatus | Remember | Recall | Count | Record
+)
+
+
+class Granted(Message):
+    slot: int
+    generation: int
+    endpoint: Endpoint
+
+
+class Refused(Message):
+    message: str
+
+
+class Revoked(Message):
+    detail: str
+
+
+class Answer(Message):
+    value: bool | bytes | None
+
+
+class Status(Message):
+    value: PoolStatus
+
+
+Reply = Granted | Refused | Revoked | Answer | Status
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def pack(message: Message) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+class Unpacker(Generic[T]):
+    """Turns a stream of bytes back into messages of one union type."""
+
+    def __init__(self, union: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(union).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[T]:
+        """Raises `msgspec.DecodeError` for anything that is not such a message."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= 4:
+            end = 4 + int.from_bytes(buffer[:4], "little")
+            if end > MAX_BACKLOG_BYTES:
+                raise msgspec.DecodeError(f"a message of {end} bytes is too large")
+            if len(buffer) < end:
+                return
+            body = buffer[4:end]
+            del buffer[:end]
+            yield self._decode(body)

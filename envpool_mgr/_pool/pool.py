@@ -1,0 +1,293 @@
+"""The pool as its users see it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from envpool_mgr._backends.base import Backend
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.fault_rules import dump_rule
+from envpool_mgr._backends.probes import endpoint_function
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
+from envpool_mgr._observe.status import PoolStatus
+from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
+from envpool_mgr._pool import messages
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._pool.lease import Lease
+from envpool_mgr._pool.link import link_to
+
+if TYPE_CHECKING:
+    from envpool_mgr._observe.server import MetricsServer
+    from envpool_mgr._pool.owner import Owner
+
+_MAX_SIZE = 10_000
+_BACKEND_DEFAULTS = {
+    **DEFAULT_TIMEOUTS,
+    "max_starting": 8,
+    "recycle_episodes": None,
+    "recycle_age": None,
+    "recycle_memory": None,
+}
+
+
+class Pool:
+    """Keeps `size` instances of a backend alive, and leases them out in order of asking.
+
+    It starts them in the background at once. Pickled or forked, it becomes a handle to the same
+    pool, which works anywhere on this machine and never closes the pool. Durations are seconds.
+
+    Args:
+        backend: How to start, probe and stop an instance.
+        size: How many instances. 1 by default; for `Attached`, the number of addresses.
+        capacity: How many leases an instance takes at a time.
+        name: Names the pool in messages, log files and metrics.
+        startup_timeout: Time to pass the first probe and `prepare`. Default 300.
+        probe_interval: Time between probes of an instance that nobody has alone. Default 2.
+        probe_timeout: Time for one probe. Default 2.
+        probe_misses: How many missed probes in a row restart an instance.
+        prepare: Called with the `Endpoint` of each new instance before it is offered. If it raises
+            or returns False, that start has failed.
+        max_starting: How many instances may boot at once. Default 8.
+        backoff: Delay before the second restart in a row. It doubles each time, with jitter.
+        max_backoff: The longest such delay.
+        stop_timeout: Time between SIGTERM and SIGKILL for a healthy instance.
+        lease_timeout: How long a frozen holder keeps its leases.
+        max_waiters: How many requests may wait. Any more are refused at once.
+        min_ready: Give up when fewer instances than this are up for `min_ready_grace`.
+        min_ready_grace: See `min_ready`.
+        recycle_episodes: Replace an instance, between episodes, after about so many of them.
+        recycle_age: Likewise, after about this long.
+        recycle_memory: Likewise, once its process tree holds so many bytes.
+        log_dir: Where logs and the incident journal go. By default a temporary folder, which is
+            kept only if something failed.
+        log_max_bytes: The size at which a log or the journal is rotated. One older file is kept.
+
+    Raises:
+        ConfigError: An option is wrong.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        size: int | None = None,
+        capacity: int = 1,
+        name: str = "pool",
+        startup_timeout: float | None = None,
+        probe_interval: float | None = None,
+        probe_timeout: float | None = None,
+        probe_misses: int = 3,
+        prepare: Callable[[Endpoint], object] | None = None,
+        max_starting: int | None = None,
+        backoff: float = 0.5,
+        max_backoff: float = 30.0,
+        stop_timeout: float = 2.0,
+        lease_timeout: float = 30.0,
+        max_waiters: int = 10_000,
+        min_ready: int = 0,
+        min_ready_grace: float = 300.0,
+        recycle_episodes: int | None = None,
+        recycle_age: float | None = None,
+        recycle_memory: int | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        log_max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        # Only an owner needs asyncio, and every env's process imports this module.
+        from envpool_mgr._pool.owner import Owner
+
+        chosen = _with_defaults(
+            backend,
+            startup_timeout=startup_timeout,
+            probe_interval=probe_interval,
+            probe_timeout=probe_timeout,
+            max_starting=max_starting,
+            recycle_episodes=recycle_episodes,
+            recycle_age=recycle_age,
+            recycle_memory=recycle_memory,
+        )
+        timeouts = {option: seconds(option, chosen[option]) for option in DEFAULT_TIMEOUTS}
+        size = count("size", (backend.size or 1) if size is None else size, most=_MAX_SIZE)
+        rules = Rules(
+            name=pool_name(name),
+            size=size,
+            capacity=count("capacity", capacity),
+            attached=backend.attached,
+            single_use=backend.single_use,
+            prepares=prepare is not None,
+            startup_timeout=timeouts["startup_timeout"],
+            probe_interval=timeouts["probe_interval"],
+            probe_timeout=timeouts["probe_timeout"],
+            probe_misses=count("probe_misses", probe_misses),
+            max_starting=count("max_starting", chosen["max_starting"]),
+            backoff=seconds("backoff", backoff),
+            max_backoff=seconds("max_backoff", max_backoff),
+            lease_timeout=seconds("lease_timeout", lease_timeout),
+            max_waiters=count("max_waiters", max_waiters),
+            min_ready=count("min_ready", min_ready, least=0, most=size),
+            min_ready_grace=seconds("min_ready_grace", min_ready_grace),
+            recycle=RecycleLimits.checked(
+                chosen["recycle_episodes"], chosen["recycle_age"], chosen["recycle_memory"]
+            ),
+        )
+        _check_fit(backend, rules)
+        prepare = None if prepare is None else endpoint_function("prepare", prepare)
+        stop_timeout = seconds("stop_timeout", stop_timeout, zero=True)
+        fault_on = dump_rule(backend.fault_on)
+        logs = LogDir(
+            name, checked_path(log_dir), count("log_max_bytes", log_max_bytes, least=4096)
+        )
+
+        owner = Owner(backend, rules, logs, prepare=prepare, stop_timeout=stop_timeout)
+        info = PoolInfo(
+            name=name,
+            size=size,
+            capacity=rules.capacity,
+            address=owner.address,
+            log_dir=str(logs.path),
+            hostname=socket.gethostname(),
+            owner_pid=owner.pid,
+            attached=rules.attached,
+            recycles=bool(rules.recycle),
+            timeouts=timeouts,
+            fault_on=fault_on,
+        )
+        self.__setstate__(info)
+        self._owner: Owner | None = owner
+        atexit.register(self.close)
+
+    @property
+    def name(self) -> str:
+        return self._info.name
+
+    @property
+    def size(self) -> int:
+        return self._info.size
+
+    @property
+    def capacity(self) -> int:
+        return self._info.capacity
+
+    @property
+    def log_dir(self) -> Path:
+        """The folder with each slot's log and the incident journal."""
+        return Path(self._info.log_dir)
+
+    def lease(self, *, timeout: float | None = None, holder: str | None = None) -> Lease:
+        """Blocks until an instance is free, and leases it.
+
+        `timeout` is 600 by default. `holder` names the caller in the status and in time-outs.
+        Raises `PoolUnavailable` if the time runs out, or the pool has given up or is gone.
+        """
+        timeout = self._timeout(timeout)
+        return Lease(link_to(self._info), timeout, holder)
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Blocks until every slot is ready. Raises `PoolUnavailable` as `lease` does."""
+        timeout = self._timeout(timeout)
+        started = time.monotonic()
+        while (status := self.status()).ready < self.size:
+            waited = time.monotonic() - started
+            if status.ended is not None:
+                raise PoolUnavailable(status.ended)
+            if waited >= timeout:
+                raise PoolUnavailable(
+                    f"Pool {self.name!r} was not ready after {timeout:g} s {status.summary}"
+                )
+            time.sleep(min(0.01 + waited / 50, 0.25, timeout - waited))
+
+    def status(self) -> PoolStatus:
+        """A snapshot. Raises `PoolUnavailable` on a handle whose pool is gone."""
+        try:
+            link = link_to(self._info)
+            link.send_counts()
+            reply: messages.Status = link.ask(messages.GetStatus(link.next_number()))
+        except PoolUnavailable:
+            if self._owner is None or self._owner.last_status is None:
+                raise
+            return self._owner.last_status
+        return reply.value
+
+    def serve_metrics(
+        self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
+    ) -> str:
+        """Serves the Prometheus page until `close`, and returns its URL.
+
+        Port 0 picks a free one. A `host` beyond loopback needs a bearer `token`.
+        """
+        from envpool_mgr._observe.server import MetricsServer
+
+        self._servers.append(MetricsServer(self.status, port=port, host=host, token=token))
+        return self._servers[-1].url
+
+    def close(self) -> None:
+        """Ends every lease and instance, and blocks until they are gone.
+
+        On a handle it leaves the pool running. It is called at exit too.
+        """
+        while self._servers:
+            self._servers.pop().close()
+        try:
+            link_to(self._info).flush()
+        except PoolUnavailable:
+            pass
+        finally:
+            if self._owner is not None and self._owner.pid == os.getpid():
+                self._owner.close()
+                atexit.unregister(self.close)
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> PoolInfo:
+        return self._info
+
+    def __setstate__(self, info: PoolInfo) -> None:
+        self._info = info
+        self._owner = None
+        self._servers: list[MetricsServer] = []
+
+    def __repr__(self) -> str:
+        return f"<Pool {self.name!r} of {self.size}, owned by process {self._info.owner_pid}>"
+
+    def _timeout(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self._info.timeouts["acquire_timeout"]
+        return seconds("timeout", timeout, zero=True)
+
+
+def info_of(pool: Pool) -> PoolInfo:
+    return pool._info
+
+
+def _with_defaults(backend: Backend, **given: Any) -> dict[str, Any]:
+    if not isinstance(backend, Backend):
+        raise ConfigError(f"backend must be a Command, Attached or other Backend; got {backend!r}.")
+    for option in backend.defaults:
+        if option not in _BACKEND_DEFAULTS:
+            known = ", ".join(_BACKEND_DEFAULTS)
+            raise ConfigError(f"A backend's defaults may name {known}; got {option!r}.")
+    chosen = {option: value for option, value in given.items() if value is not None}
+    return {**_BACKEND_DEFAULTS, **backend.defaults, **chosen}
+
+
+def _check_fit(backend: Backend, rules: Rules) -> None:
+    if backend.size not in (None, rules.size):
+        raise ConfigError(f"size is {rules.size}, but the backend has {backend.size} servers.")
+    if rules.single_use and rules.capacity > 1:
+        raise ConfigError(f"capacity must be 1 for a single-use backend; got {rules.capacity}.")
+    if rules.attached and rules.recycle:
+        raise ConfigError(
+            "recycle_episodes, recycle_age and recycle_memory need servers that the pool "
+            "launches: it never restarts an attached one."
+        )

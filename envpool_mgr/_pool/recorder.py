@@ -1,0 +1,63 @@
+"""Logs a pool's restarts, and journals incidents with what is known about their instance."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+
+from envpool_mgr._core.commands import NoteRestart
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.log_dir import LogDir
+from envpool_mgr._pool.instances import Life
+
+logger = logging.getLogger("envpool_mgr.pool")
+
+
+class Recorder:
+    def __init__(self, rules: Rules, log_dir: LogDir, lives: Mapping[int, Life]) -> None:
+        self._rules = rules
+        self._log_dir = log_dir
+        self._lives = lives
+        # A restart is journalled once its instance is gone, when the exit status is known.
+        self._restarts: dict[int, Incident] = {}
+        # A holder's report of a fault can arrive after the slot has moved on.
+        self._previous: dict[int, Life] = {}
+
+    def restarting(self, note: NoteRestart) -> None:
+        if note.reason == "used":  # the normal end of a single-use instance
+            return
+        name = self._rules.name
+        # Each failure gets one warning, and a holder that met this one has given it.
+        level = logging.INFO if note.witnessed or note.reason == "recycled" else logging.WARNING
+        action = "Waiting for it" if self._rules.attached else "Restarting it"
+        logger.log(level, "Pool %r: slot %d %s. %s.", name, note.slot, note.detail, action)
+        self._restarts[note.slot] = Incident(
+            time=time.time(),
+            pool=name,
+            event="restart",
+            kind=note.reason,
+            detail=note.detail,
+            slot=note.slot,
+            generation=note.generation,
+        )
+
+    def record_if_stopped(self, slot: int) -> None:
+        if self._lives[slot].stopped:
+            self._previous[slot] = self._lives[slot]
+            if slot in self._restarts:
+                self.record(self._restarts.pop(slot))
+
+    def record(self, incident: Incident) -> None:
+        log_path = None
+        for lives in (self._lives, self._previous):
+            life = None if incident.slot is None else lives.get(incident.slot)
+            if life is None or life.generation != incident.generation:
+                continue
+            log_path = life.instance.log_path if life.instance else None
+            if life.exit is not None:
+                incident.log_tail = life.exit.log_tail
+                if incident.exit_code is None:
+                    incident.exit_code, incident.exit_signal = life.exit.code, life.exit.signal
+        self._log_dir.record(incident, tail_from=log_path)

@@ -1,0 +1,233 @@
+"""Feeds the core with events and carries out its commands, on one event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from envpool_mgr._backends.base import Backend
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.process import is_frozen
+from envpool_mgr._core import commands, events
+from envpool_mgr._core.events import Ticket
+from envpool_mgr._core.machine import Machine
+from envpool_mgr._core.rules import Rules
+from envpool_mgr._observe.counts import Counts, Histogram
+from envpool_mgr._observe.log_dir import LogDir
+from envpool_mgr._observe.status import PoolStatus, SlotStatus, slot_status
+from envpool_mgr._pool import messages
+from envpool_mgr._pool.instances import Instances
+from envpool_mgr._pool.recorder import Recorder
+
+logger = logging.getLogger("envpool_mgr.pool")
+
+_MAX_NOTES = 64
+# How long a dying single-use server gets to be seen dead. A probe could not tell: it has no room
+# for a second client.
+_EXIT_NOTICE_SECONDS = 0.2
+
+
+@dataclass
+class _Holder:
+    send: Callable[[messages.Reply], None]
+    pid: int | None = None
+
+
+class Runtime:
+    """Every method but `post` runs on `loop`. It knows nothing of how holders are connected."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        backend: Backend,
+        rules: Rules,
+        log_dir: LogDir,
+        *,
+        prepare: Callable[[Endpoint], object] | None,
+        stop_timeout: float,
+    ) -> None:
+        self._loop = loop
+        self._rules = rules
+        self._log_dir = log_dir
+        self._machine = Machine(rules, loop.time(), random.Random())
+        self.instances = Instances(
+            backend, rules, log_dir, self.post, prepare=prepare, stop_timeout=stop_timeout
+        )
+        self._holders: dict[int, _Holder] = {}
+        self._holder_ids = itertools.count(1)
+        self._tick: asyncio.TimerHandle | None = None
+        self._counts = Counts()
+        self._acquire_durations = Histogram()
+        self._recovery_durations = Histogram()
+        self._notes: OrderedDict[str, bytes] = OrderedDict()
+        self._recorder = Recorder(rules, log_dir, self.instances.lives)
+        self._on_stopped: Callable[[], None] | None = None
+        self.finished = threading.Event()
+
+    def start(self) -> None:
+        self._dispatch(events.Ticked())
+        self._watch_holders()
+        if self._rules.recycle.memory:
+            threading.Thread(target=self._measure, name="envpool-memory", daemon=True).start()
+
+    def close(self, on_stopped: Callable[[], None]) -> None:
+        """Stops every instance, and then calls `on_stopped`."""
+        self._on_stopped = on_stopped
+        self._dispatch(events.Closed())
+
+    def post(self, event: events.Event) -> None:
+        self._soon(lambda: self._dispatch(event))
+
+    def connect(self, send: Callable[[messages.Reply], None]) -> int:
+        holder = next(self._holder_ids)
+        self._holders[holder] = _Holder(send)
+        return holder
+
+    def disconnect(self, holder: int) -> None:
+        del self._holders[holder]
+        self._dispatch(events.HolderDied(holder))
+
+    def receive(self, holder: int, message: messages.Request) -> None:
+        asker = Ticket(holder, message.number)
+        value: bool | bytes | None = None
+        match message:
+            case messages.Acquire(_, timeout, label):
+                return self._dispatch(events.Requested(asker, label, timeout))
+            case messages.Check(_, lease):
+                return self._check(asker, Ticket(holder, lease))
+            case messages.GetStatus(number):
+                return self._send(holder, messages.Status(number, self.status()))
+            case messages.Release(_, lease, outcome, detail):
+                self._dispatch(events.Released(Ticket(holder, lease), outcome, detail))
+            case messages.EndEpisode(_, lease, worked):
+                self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked))
+                value = self._machine.may_keep(Ticket(holder, lease))
+            case messages.Count(_, counts):
+                self._counts.add(counts)
+            case messages.Record(_, incident):
+                self._recorder.record(incident)
+            case messages.Hello(_, pid):
+                self._holders[holder].pid = pid
+            case messages.Recall(_, key):
+                value = self._notes.get(key)
+            case messages.Remember(_, key, note):
+                self._notes[key] = note
+                if len(self._notes) > _MAX_NOTES:
+                    self._notes.popitem(last=False)
+        return self._answer(asker, value)
+
+    def status(self) -> PoolStatus:
+        return PoolStatus(
+            name=self._rules.name,
+            slots=tuple(map(self._slot_status, range(self._rules.size))),
+            waiters=len(self._machine.ledger.waiters),
+            counts=self._counts,
+            acquire_durations=self._acquire_durations,
+            recovery_durations=self._recovery_durations,
+            last_failure=self._machine.last_failure,
+            summary=self._machine.summary() + self._pointer(),
+            ended=self._machine.ended and self._machine.ended + self._pointer(),
+        )
+
+    def _slot_status(self, index: int) -> SlotStatus:
+        slot, life = self._machine.slots[index], self.instances.lives.get(index)
+        if life is None or life.instance is None:
+            return slot_status(slot, self._loop.time(), pid=None, started_at=None)
+        instance, running = life.instance, not life.stopped
+        return slot_status(
+            slot,
+            self._loop.time(),
+            pid=instance.pid if running else None,
+            started_at=life.started_at if running else None,
+            endpoint=instance.endpoint if running else None,
+            log_path=str(instance.log_path) if instance.log_path else None,
+        )
+
+    def _dispatch(self, event: events.Event) -> None:
+        work = self._machine.handle(event, self._loop.time())
+        if isinstance(event, events.Succeeded):
+            self._recorder.record_if_stopped(event.slot)  # before a new start replaces its life
+        for command in work:
+            self._run(command)
+        due = self._machine.next_due()
+        if due is not None and (self._tick is None or due < self._tick.when()):
+            if self._tick is not None:
+                self._tick.cancel()
+            self._tick = self._loop.call_at(due, self._ticked)
+        if self._on_stopped and all(slot.state == "stopped" for slot in self._machine.slots):
+            self._on_stopped()
+
+    def _ticked(self) -> None:
+        self._tick = None
+        self._dispatch(events.Ticked())
+
+    def _run(self, command: commands.Command) -> None:
+        match command:
+            case commands.Grant(ticket, slot, generation, waited):
+                instance = self.instances.lives[slot].instance
+                assert instance is not None
+                self._acquire_durations.observe(waited)
+                granted = messages.Granted(ticket.number, slot, generation, instance.endpoint)
+                self._send(ticket.holder, granted)
+            case commands.Work():
+                self.instances.run(command)
+            case commands.Refuse(ticket, text):
+                self._send(ticket.holder, messages.Refused(ticket.number, text + self._pointer()))
+            case commands.Revoke(ticket, detail):
+                self._send(ticket.holder, messages.Revoked(ticket.number, detail))
+            case commands.NoteRestart():
+                self._recorder.restarting(command)
+            case commands.NoteRecovery(seconds):
+                self._recovery_durations.observe(seconds)
+            case commands.Announce(level, text):
+                getattr(logger, level)("%s", text)
+
+    def _pointer(self) -> str:
+        has_logs = self._machine.last_failure is not None and not self._rules.attached
+        return f"\nThe logs are in {self._log_dir.path}." if has_logs else ""
+
+    def _check(self, asker: Ticket, lease: Ticket) -> None:
+        def answer(passed: bool) -> None:
+            if not deadline.cancelled():
+                deadline.cancel()
+                self._answer(asker, passed and lease in self._machine.ledger.leases)
+
+        slot = self._machine.ledger.leases.get(lease)
+        if slot is None:
+            self._answer(asker, False)
+        elif self._rules.single_use:
+            deadline = self._loop.call_later(_EXIT_NOTICE_SECONDS, answer, True)
+        else:
+            deadline = self._loop.call_later(self._rules.probe_timeout, answer, False)
+            self.instances.probe(slot.index, lambda passed: self._soon(lambda: answer(passed)))
+
+    def _watch_holders(self) -> None:
+        # We look at the process and ask for no heartbeat, which a holder could not send while one
+        # long call keeps its GIL.
+        for holder, known in list(self._holders.items()):
+            if known.pid is not None:
+                self._dispatch(events.HolderSeen(holder, silent=is_frozen(known.pid)))
+        self._loop.call_later(min(1.0, self._rules.lease_timeout / 4), self._watch_holders)
+
+    def _measure(self) -> None:
+        while not self.finished.wait(self._rules.probe_interval):
+            self.instances.measure()
+
+    def _answer(self, asker: Ticket, value: bool | bytes | None) -> None:
+        if asker.number:
+            self._send(asker.holder, messages.Answer(asker.number, value))
+
+    def _send(self, holder: int, reply: messages.Reply) -> None:
+        if holder in self._holders:
+            self._holders[holder].send(reply)
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(call)
