@@ -1,0 +1,1 @@
+"""The Gymnasium wrapper, and the process that it runs an env in."""

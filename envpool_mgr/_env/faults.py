@@ -1,0 +1,68 @@
+"""What a fault is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.process import Exit
+from envpool_mgr._observe.counts import FaultKind
+
+FAULT_KEY = "envpool_fault"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """A failure of an env's process or of its server.
+
+    Attributes:
+        kind: `timeout`, `crash`, `disconnect`, `stalled` or `bad_data`.
+        detail: What happened, in one line.
+        operation: What was asked of the env: `step`, `reset`, `build`, `render` and so on.
+        time: Unix time.
+        episode: How many episodes this wrapper has begun.
+        step: How many steps of the episode had succeeded.
+        seed: The last seed that the inner env was given.
+        recent_actions: The episode's last actions. In a `step`, the last one met the fault.
+        slot: The leased slot. Like `generation` and `endpoint`, it is None without a pool.
+    """
+
+    kind: FaultKind
+    detail: str
+    operation: str
+    time: float
+    episode: int
+    step: int
+    seed: int | None
+    recent_actions: tuple[Any, ...]
+    slot: int | None
+    generation: int | None
+    endpoint: Endpoint | None
+
+    def __str__(self) -> str:
+        where = "" if self.slot is None else f" on slot {self.slot}"
+        return f"{self.kind} in {self.operation}{where}: {self.detail}"
+
+
+@dataclass(eq=False)
+class Faulted(Exception):
+    """A fault on its way up to the wrapper. It never reaches the caller."""
+
+    kind: FaultKind
+    detail: str
+    stack: str = ""
+    # It was some other service that failed, so this env and its server are still good.
+    elsewhere: bool = False
+    # The observation has the wrong form, and not merely a NaN.
+    misfit: bool = False
+    # How the env's own process ended, if that is the fault.
+    exit: Exit | None = None
+
+
+@dataclass(eq=False)
+class Raised(Exception):
+    """The env raised `error`. It is the user's bug, unless the server proves dead."""
+
+    error: BaseException
+    stack: str

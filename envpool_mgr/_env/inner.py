@@ -1,0 +1,153 @@
+"""The user's env with its checks. It runs wherever the env does."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import traceback
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
+from envpool_mgr._env import deadlines
+from envpool_mgr._env.faults import Faulted, Raised
+from envpool_mgr._env.observations import compile_check
+from envpool_mgr._env.recipe import Description, Recipe
+from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
+
+# Observation, reward, terminated, truncated, info.
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+
+class InnerEnv:
+    """Each method is an operation that a worker can run. What one raises goes to `judge`."""
+
+    _env: gym.Env[Any, Any]
+
+    def __init__(self) -> None:
+        self._rules = [as_predicate(None)]
+
+    def load(self, recipe: Recipe, backend_rule: bytes | None) -> None:
+        """Imports the user's code, which needs no server."""
+        self._factory = recipe.load("factory")
+        self._tick = recipe.load("tick")
+        self._rules = [as_predicate(recipe.load("fault_on"))]
+        if backend_rule is not None:
+            self._rules.append(load_rule(backend_rule))
+
+    def build(
+        self,
+        endpoint: Endpoint | None,
+        limits: deadlines.Deadlines,
+        observation_space: gym.Space[Any] | None,
+        attributes: dict[str, Any],
+    ) -> Description:
+        token = deadlines.building.set(limits)
+        try:
+            env = self._factory() if endpoint is None else self._factory(endpoint)
+        finally:
+            deadlines.building.reset(token)
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"factory must return a gymnasium.Env; got {env!r}.")
+        self._env = env
+        for name, value in attributes.items():
+            env.set_wrapper_attr(name, value)
+        description = Description.of(env)
+        self._check_observation = compile_check(
+            env.observation_space if observation_space is None else observation_space
+        )
+        return description
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        """Answers in the form of a step, so that both travel the same way."""
+        result = self._env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise ConfigError("The env's reset must return (observation, info).")
+        observation, info = result
+        self._check_observation(observation)
+        self._last_tick = None
+        if self._tick is not None:
+            # Many envs count only in step, which is where a real mistake will show.
+            with contextlib.suppress(Exception):
+                self._last_tick = self._read_tick(info)
+        return observation, 0.0, False, False, info
+
+    def step(self, action: Any) -> Step:
+        result = self._env.step(action)
+        if len(result) != 5:
+            raise ConfigError(
+                "The env's step must return (observation, reward, terminated, truncated, info)."
+            )
+        self._check_observation(result[0])
+        if not _is_finite(result[1]):
+            raise Faulted("bad_data", f"the reward is {result[1]!r}")
+        if self._tick is not None:
+            tick, before = self._read_tick(result[4]), self._last_tick
+            if before is not None and not tick > before:
+                raise Faulted("stalled", f"the tick went from {before} to {tick}")
+            self._last_tick = tick
+        return result
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def has_attr(self, name: str) -> bool:
+        return self._env.has_wrapper_attr(name)
+
+    def get_attr(self, name: str) -> tuple[bool, Any]:
+        """Whether it is a method, and otherwise its value. A pickled method would copy the env."""
+        value = self._env.get_wrapper_attr(name)
+        return (True, None) if inspect.ismethod(value) else (False, value)
+
+    def set_attr(self, name: str, value: Any, force: bool) -> bool:
+        return self._env.set_wrapper_attr(name, value, force=force)
+
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._env.get_wrapper_attr(name)(*args, **kwargs)
+
+    def close(self) -> None:
+        if (env := vars(self).pop("_env", None)) is not None:
+            env.close()
+
+    def judge(self, error: Exception) -> Faulted | Raised:
+        """Sorts an exception into a fault, or one that may be the user's bug."""
+        if isinstance(error, Faulted):
+            return error
+        stack, detail = "".join(traceback.format_exception(error)), describe_error(error)
+        if isinstance(error, InstanceLost):
+            return Faulted("disconnect", detail, stack, elsewhere=True)
+        try:
+            # Our own give-up errors must get out, even past fault_on=Exception.
+            named = not isinstance(error, EnvPoolError) and any(r(error) for r in self._rules)
+        except Exception as broken_rule:
+            return Raised(broken_rule, "".join(traceback.format_exception(broken_rule)))
+        if named:
+            return Faulted("disconnect", detail, stack)
+        if is_connection_error(error):
+            late = isinstance(error, TimeoutError)
+            return Faulted("timeout" if late else "disconnect", detail, stack)
+        return Raised(error, stack)
+
+    def _read_tick(self, info: dict[str, Any]) -> Any:
+        if not isinstance(self._tick, str):
+            tick = self._tick(info)
+        elif self._tick in info:
+            tick = info[self._tick]
+        else:
+            raise ConfigError(f"tick names {self._tick!r}, but the info's keys are {list(info)}.")
+        if tick is None:
+            raise ConfigError("tick must give a counter; it gave None.")
+        return tick.copy() if isinstance(tick, np.ndarray) else tick
+
+
+def _is_finite(reward: Any) -> bool:
+    try:
+        if isinstance(reward, np.ndarray | list | tuple):
+            return bool(np.isfinite(reward).all())
+        return math.isfinite(reward)
+    except TypeError:
+        return False

@@ -1,0 +1,181 @@
+"""Carries values one way between two processes, through shared memory where it can.
+
+The layout is learned from the values and not from a space, so what arrives is exactly what was
+sent: the same containers, key order, scalar types and dtypes. Anything else is pickled.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+# ("scalar",), ("array", dtype, shape) or (container type, keys or None, layouts of the items).
+Layout = tuple[Any, ...]
+# A pickled value, and the layout to use from now on if that changes.
+Parcel = tuple[bytes, Layout | None]
+
+_MAX_ITEMS = 256
+_ALIGN = 64
+_FLOAT, _INT = struct.Struct("Bd"), struct.Struct("Bq")
+_INTEGERS = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
+# A scalar is stored with its place in this list, so its type may change from step to step.
+_SCALARS: list[tuple[Any, struct.Struct]] = [
+    *((kind, _FLOAT) for kind in (float, np.float16, np.float32, np.float64)),
+    *((kind, _INT) for kind in (int, bool, *_INTEGERS)),
+    (np.bool_, struct.Struct("B?")),
+]
+_SCALAR_TAGS = {kind: (tag, form.pack_into) for tag, (kind, form) in enumerate(_SCALARS)}
+
+
+class _Cell(NamedTuple):
+    """`put` returns False, and may have written part, if the value does not fit."""
+
+    put: Callable[[Any], bool]
+    get: Callable[[], Any]
+
+
+class Lane:
+    """One side calls `put`, and the other passes each result, in order, to `get`.
+
+    Values go into two banks in turn. A writer that dies half way leaves the last value whole.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._banks: list[_Cell] = []
+        self._turn = 0
+        self._misfit: Layout | None = None
+        self._pickled: bytes | None = None
+
+    def put(self, value: Any) -> Parcel | None:
+        """Returns None if the value is in shared memory."""
+        if self._banks and self._banks[self._turn ^ 1].put(value):
+            self._turn ^= 1
+            self._misfit = None
+            return None
+        data, layout = cloudpickle.dumps(value), _layout_of(value)
+        # Only a new form that comes twice is worth a new layout.
+        settled = not self._banks or layout == self._misfit
+        self._misfit = layout
+        if layout is None or not settled:
+            return data, None
+        self._adopt(layout)
+        return data, layout
+
+    def get(self, parcel: Parcel | None) -> Any:
+        """Returns a value that the caller owns."""
+        if parcel is None:
+            self._turn ^= 1
+            self._pickled = None
+            return self._banks[self._turn].get()
+        self._pickled, layout = parcel
+        if layout is not None:
+            self._adopt(layout)
+        return self.get_again()
+
+    def get_again(self) -> Any:
+        """Another copy of the last value."""
+        if self._pickled is None:
+            return self._banks[self._turn].get()
+        return pickle.loads(self._pickled)
+
+    def _adopt(self, layout: Layout) -> None:
+        size = max(_size(layout), _ALIGN)
+        if os.fstat(self._fd).st_size < 2 * size:
+            os.ftruncate(self._fd, 2 * size)
+        memory = mmap.mmap(self._fd, 2 * size)
+        self._banks = [_cell(layout, memory, 0), _cell(layout, memory, size)]
+
+
+def _layout_of(value: Any) -> Layout | None:
+    kind = type(value)
+    if kind in _SCALAR_TAGS:
+        return ("scalar",)
+    if kind is np.ndarray:
+        return ("array", value.dtype.str, value.shape) if value.dtype.kind in "biuf" else None
+    if kind not in (dict, OrderedDict, tuple, list) or len(value) > _MAX_ITEMS:
+        return None
+    keys = tuple(value) if isinstance(value, dict) else None
+    if keys is not None and not all(type(key) is str for key in keys):
+        return None
+    items = tuple(map(_layout_of, value if keys is None else value.values()))
+    return None if None in items else (kind, keys, items)
+
+
+def _size(layout: Layout) -> int:
+    if layout[0] == "scalar":
+        return _ALIGN
+    if layout[0] == "array":
+        exact = np.dtype(layout[1]).itemsize * int(np.prod(layout[2]))
+        return -(-exact // _ALIGN) * _ALIGN
+    return sum(map(_size, layout[2]))
+
+
+def _cell(layout: Layout, memory: mmap.mmap, offset: int) -> _Cell:
+    if layout[0] == "scalar":
+        return _scalar_cell(memory, offset)
+    if layout[0] == "array":
+        return _array_cell(np.ndarray(layout[2], layout[1], memory, offset))
+    cells = []
+    for item in layout[2]:
+        cells.append(_cell(item, memory, offset))
+        offset += _size(item)
+    return _container_cell(layout[0], layout[1], cells)
+
+
+def _scalar_cell(memory: mmap.mmap, offset: int) -> _Cell:
+    def put(value: Any) -> bool:
+        try:
+            tag, pack_into = _SCALAR_TAGS[type(value)]
+            pack_into(memory, offset, tag, value)
+        except (KeyError, struct.error):
+            return False
+        return True
+
+    def get() -> Any:
+        kind, form = _SCALARS[memory[offset]]
+        return kind(form.unpack_from(memory, offset)[1])
+
+    return _Cell(put, get)
+
+
+def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
+    dtype, shape = view.dtype, view.shape
+
+    def put(value: Any) -> bool:
+        if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
+            return False
+        view[...] = value
+        return True
+
+    return _Cell(put, view.copy)
+
+
+def _container_cell(kind: Any, keys: tuple[str, ...] | None, cells: list[_Cell]) -> _Cell:
+    puts, gets = [cell.put for cell in cells], [cell.get for cell in cells]
+
+    def put(value: Any) -> bool:
+        if type(value) is not kind or len(value) != len(puts):
+            return False
+        if keys is not None:
+            if tuple(value) != keys:
+                return False
+            value = value.values()
+        for put_item, item in zip(puts, value):  # noqa: B905, SIM110  (this is the step path)
+            if not put_item(item):
+                return False
+        return True
+
+    def get() -> Any:
+        items = [get_item() for get_item in gets]
+        return kind(items if keys is None else zip(keys, items, strict=True))
+
+    return _Cell(put, get)

@@ -1,0 +1,158 @@
+"""The wrapper's options, checked."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
+
+import gymnasium as gym
+
+from envpool_mgr._backends.base import FaultRule
+from envpool_mgr._backends.fault_rules import as_predicate
+from envpool_mgr._backends.probes import accepts
+from envpool_mgr._env.deadlines import Deadlines
+from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.recipe import Description, Factory, Recipe, Tick, checked_factory
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._observe.log_dir import checked_path
+from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
+from envpool_mgr._pool.pool import Pool, info_of
+
+
+class EnvOptions(TypedDict, total=False):
+    """The keyword arguments of `ResilientEnv`, which describes them."""
+
+    pool: Pool | None
+    step_timeout: float | None
+    reset_timeout: float | None
+    acquire_timeout: float | None
+    observation_space: gym.Space[Any] | None
+    action_space: gym.Space[Any] | None
+    fault_on: FaultRule | None
+    tick: Tick | None
+    penalty: Callable[[Fault], float | None] | None
+    isolation: Literal["process", "none"]
+    fault_budget: float | None
+    fault_window: int
+    recycle_episodes: int | None
+    recycle_age: float | None
+    recycle_memory: int | None
+    name: str | None
+    log_dir: str | os.PathLike[str] | None
+
+
+class EnvPlan:
+    """A factory and the wrapper's options, checked once. It starts nothing, and can be pickled.
+
+    Pass it to `ResilientEnv` in place of the factory. Raises `ConfigError` for a wrong option.
+    """
+
+    def __init__(self, factory: Factory, options: EnvOptions) -> None:
+        for option in options:
+            if option not in EnvOptions.__annotations__:
+                raise _unknown(option)
+        self.pool = pool = options.get("pool")
+        if not isinstance(pool, Pool | None):
+            raise ConfigError(f"pool must be a Pool; got {pool!r}.")
+        for option in ("name", "log_dir"):
+            if pool is not None and options.get(option) is not None:
+                raise ConfigError(f"With a pool, set {option} on the pool.")
+        self.name = pool.name if pool else pool_name(options.get("name") or "env")
+        self.log_dir = checked_path(options.get("log_dir"))
+
+        defaults = info_of(pool).timeouts if pool else DEFAULT_TIMEOUTS
+        self.step_timeout, self.reset_timeout, self.acquire_timeout = (
+            seconds(
+                option, defaults[option] if options.get(option) is None else options.get(option)
+            )
+            for option in ("step_timeout", "reset_timeout", "acquire_timeout")
+        )
+        self.deadlines = Deadlines(self.step_timeout, self.reset_timeout)
+
+        self.isolation = options.get("isolation", "process")
+        if self.isolation not in ("process", "none"):
+            raise ConfigError(f"isolation must be 'process' or 'none'; got {self.isolation!r}.")
+        self.penalty = _function_of("penalty", options.get("penalty"), "a function of the Fault")
+        self.fault_budget = _share("fault_budget", options.get("fault_budget", 0.5))
+        self.fault_window = count("fault_window", options.get("fault_window", 20), most=10**6)
+        self.recycle = RecycleLimits.checked(
+            options.get("recycle_episodes"),
+            options.get("recycle_age"),
+            options.get("recycle_memory"),
+        )
+        if self.recycle.memory and self.isolation == "none":
+            raise ConfigError("recycle_memory needs isolation='process'.")
+
+        self._spaces = {
+            option: _space(option, options.get(option))
+            for option in ("observation_space", "action_space")
+        }
+        self.known = self._describe_class(factory)
+        tick = options.get("tick")
+        if not isinstance(tick, str):
+            _function_of("tick", tick, "an info key, or a function of the info")
+        as_predicate(options.get("fault_on"))
+        self.recipe = Recipe.make(
+            is_pickled=self.isolation == "process",
+            factory=checked_factory(factory, pooled=pool is not None),
+            fault_on=options.get("fault_on"),
+            tick=tick,
+        )
+
+    @property
+    def observation_space(self) -> gym.Space[Any] | None:
+        """The space that the user gave, if any."""
+        return self._spaces["observation_space"]
+
+    def overlay(self, description: Description) -> Description:
+        """A copy of `description` for one wrapper to own, with the spaces that the user gave."""
+        given: dict[str, Any] = {k: v for k, v in self._spaces.items() if v is not None}
+        return copy.deepcopy(description._replace(**given))
+
+    def _describe_class(self, factory: Factory) -> Description | None:
+        owner = factory if isinstance(factory, type) else gym.Env
+        found = [
+            getattr(owner, option, None) if given is None else given
+            for option, given in self._spaces.items()
+        ]
+        if not (isinstance(found[0], gym.Space) and isinstance(found[1], gym.Space)):
+            return None
+        metadata, mode = getattr(owner, "metadata", None), getattr(owner, "render_mode", None)
+        return Description(
+            found[0],
+            found[1],
+            metadata if isinstance(metadata, dict) else gym.Env.metadata,
+            mode if isinstance(mode, str) else None,
+        )
+
+
+def _unknown(option: str) -> TypeError:
+    import difflib
+
+    near = difflib.get_close_matches(option, EnvOptions.__annotations__, n=1)
+    hint = f"Did you mean {near[0]}?" if near else "Give the env's own arguments in its factory."
+    return TypeError(f"There is no option {option!r}. {hint}")
+
+
+def _space(option: str, value: object) -> gym.Space[Any] | None:
+    if value is None or isinstance(value, gym.Space):
+        return value
+    raise ConfigError(f"{option} must be a gymnasium.Space; got {value!r}.")
+
+
+def _function_of(option: str, value: Any, wanted: str) -> Callable[[Any], Any] | None:
+    if value is not None and not (callable(value) and accepts(value, 1)):
+        raise ConfigError(f"{option} must be {wanted}; got {value!r}.")
+    checked: Callable[[Any], Any] | None = value
+    return checked
+
+
+def _share(option: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1:
+        return float(value)
+    raise ConfigError(f"{option} must be a share from 0 to 1, or None; got {value!r}.")

@@ -1,0 +1,84 @@
+"""All that is needed to build an env, here or in another process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+from envpool_mgr._backends.fault_rules import pickled
+from envpool_mgr._backends.probes import accepts
+from envpool_mgr._errors import ConfigError
+
+Factory = str | Callable[..., gym.Env[Any, Any]]
+Tick = str | Callable[[dict[str, Any]], Any]
+
+
+class Description(NamedTuple):
+    """What a wrapper must show before its first `reset`."""
+
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+    @classmethod
+    def of(cls, env: Any) -> Description:
+        return cls(env.observation_space, env.action_space, dict(env.metadata), env.render_mode)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The user's code. For another process each part is pickled once, when the user passes it."""
+
+    parts: dict[str, Any]
+    is_pickled: bool
+    # Where the user's own modules are.
+    path: list[str]
+
+    @classmethod
+    def make(cls, *, is_pickled: bool, **parts: Any) -> Recipe:
+        if is_pickled:
+            parts = {option: pickled(option, part) for option, part in parts.items()}
+        return cls(parts, is_pickled, [os.path.abspath(entry) for entry in sys.path])
+
+    def load(self, option: str) -> Any:
+        return pickle.loads(self.parts[option]) if self.is_pickled else self.parts[option]
+
+    @functools.cached_property
+    def key(self) -> str | None:
+        """The same for every wrapper with this factory, in any process, if that can be had."""
+        try:
+            factory = self.parts["factory"]
+            data = factory if self.is_pickled else pickled("factory", factory)
+        except ConfigError:
+            return None
+        return hashlib.sha256(data).hexdigest()
+
+
+def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., gym.Env[Any, Any]]:
+    """A callable for `factory`. Raises `ConfigError` if it takes the wrong arguments."""
+    if isinstance(factory, str):
+        if pooled:
+            raise ConfigError(
+                f"With a pool, factory must be a function of the Endpoint; got the id {factory!r}. "
+                "For a pool of GrpcServer, pass GrpcEnv."
+            )
+        # The spec travels, since another process has not run the user's gymnasium.register.
+        return functools.partial(gym.make, gym.registry.get(factory, factory))
+    if isinstance(factory, gym.Env):
+        raise ConfigError("factory must build the env, not be one: pass `lambda: YourEnv(...)`.")
+    if not callable(factory):
+        raise ConfigError(f"factory must be a callable or a Gymnasium id; got {factory!r}.")
+    if not accepts(factory, int(pooled)):
+        wanted = "one argument, the Endpoint," if pooled else "no argument"
+        pool = "there is a pool" if pooled else "there is no pool"
+        raise ConfigError(f"factory must take {wanted} since {pool}; got {factory!r}.")
+    return factory

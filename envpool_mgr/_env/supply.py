@@ -1,0 +1,254 @@
+"""Keeps a wrapper supplied with a working env: builds one, and replaces it when it fails."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import cloudpickle
+import tenacity
+
+from envpool_mgr._core.commands import Reason
+from envpool_mgr._env.episodes import Seeds
+from envpool_mgr._env.faults import Fault, Faulted
+from envpool_mgr._env.options import EnvPlan
+from envpool_mgr._env.recipe import Description
+from envpool_mgr._env.reports import incident_of
+from envpool_mgr._env.session import Session
+from envpool_mgr._env.sources import PoolSource, SoloSource, Source
+from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._observe.counts import FaultKind
+from envpool_mgr._options import DEFAULT_TIMEOUTS
+
+T = TypeVar("T")
+
+logger = logging.getLogger("envpool_mgr.env")
+
+_RECENT_ACTIONS = 10
+# So many failures of an env that has never worked are a bug, and not bad luck.
+_HOPELESS_TRIES = 3
+_BURIAL_SECONDS = 15.0
+_BACKOFF = tenacity.wait_chain(
+    tenacity.wait_none(), tenacity.wait_random_exponential(multiplier=0.025, max=2.0)
+)
+_REASONS: dict[FaultKind, Reason] = {"crash": "exited", "timeout": "unresponsive"}
+
+
+class Supply:
+    """Holds the session, and the place in the run that a fault is reported with."""
+
+    def __init__(self, plan: EnvPlan) -> None:
+        self.plan = plan
+        self.source: Source = SoloSource(plan) if plan.pool is None else PoolSource(plan.pool)
+        self.session: Session | None = None
+        self.seeds = Seeds()
+        # What has been set on the env, to be set on each replacement.
+        self.attributes: dict[str, Any] = {}
+        self.description = plan.known and plan.overlay(plan.known)
+        # What the latest env says about itself.
+        self.built: Description | None = None
+        self.last_fault: Fault | None = None
+        self.episode = 0
+        self.step = 0
+        self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
+        self._burial: threading.Thread | None = None
+
+    def describe(self) -> Description:
+        """The spaces and metadata. It builds an env only if nobody knows them."""
+        if self.description is None:
+            self.description = self._recall()
+        if self.description is None:
+            self.with_failover("build", lambda session: None, describing=True)
+            self.let_go_of_lease()
+        assert self.description is not None
+        return self.description
+
+    def with_failover(
+        self,
+        operation: str,
+        attempt: Callable[[Session], T],
+        *,
+        after_fault: Callable[[], None] = lambda: None,
+        describing: bool = False,
+    ) -> T:
+        """Runs `attempt` on one env after another until it works, for up to `acquire_timeout`."""
+        limit = self.plan.acquire_timeout
+        deadline = time.monotonic() + limit
+        hopeless = 0
+
+        def once() -> T:
+            nonlocal hopeless
+            doing = "build"
+            try:
+                session = self.session or self._open(deadline, describing)
+                doing = operation
+                return attempt(session)
+            except Faulted as faulted:
+                fault = self.report(faulted, doing)
+                hopeless += self._is_suspicious(faulted, doing)
+                first_look = faulted.misfit and not self.episode
+                if first_look or hopeless >= _HOPELESS_TRIES:
+                    self.end_session()
+                    raise _cannot_work(fault, faulted) from None
+                after_fault()
+                raise
+            finally:
+                self.forget_if_interrupted()
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Faulted),
+            stop=tenacity.stop_before_delay(limit),
+            wait=lambda state: min(_BACKOFF(state), max(0, deadline - time.monotonic()) / 2),
+            reraise=True,
+        )
+        try:
+            return retrying(once)
+        except Faulted:
+            raise PoolUnavailable(
+                f"No env of {self.plan.name!r} got through {operation} within "
+                f"acquire_timeout={limit:g} s. Last fault: {self.last_fault}."
+            ) from None
+
+    def report(self, faulted: Faulted, operation: str) -> Fault:
+        """Counts, logs and journals a fault, and gives up the session unless it is still good."""
+        session = self.session
+        assert session is not None
+        lease = session.lease
+        fault = self.last_fault = Fault(
+            kind=faulted.kind,
+            detail=faulted.detail,
+            operation=operation,
+            time=time.time(),
+            episode=self.episode,
+            step=self.step,
+            seed=session.seed,
+            recent_actions=tuple(self.actions),
+            slot=lease.slot if lease else None,
+            generation=lease.generation if lease else None,
+            endpoint=lease.endpoint if lease else None,
+        )
+        self.source.tally.counts.faults[fault.kind] += 1
+        self.source.send_counts()
+        logger.warning("Fault in %r, episode %d: %s.", self.plan.name, self.episode, fault)
+
+        def journal(stack: str) -> None:
+            holder = lease.holder if lease else None
+            name = self.plan.name
+            self.source.record(incident_of(fault, faulted, pool=name, holder=holder, stack=stack))
+
+        def bury() -> None:
+            try:
+                journal(session.worker.bury(want_stack=not session.worker.idle))
+            finally:
+                # Only now: the next holder must not share the server with our client.
+                if lease is not None and faulted.elsewhere:
+                    lease.release()
+                elif lease is not None:
+                    lease.fail(str(fault), restart=fault.kind == "bad_data")
+
+        session.bad_data += fault.kind == "bad_data"
+        self._await_burial()
+        still_good = faulted.elsewhere or (fault.kind == "bad_data" and session.bad_data == 1)
+        if still_good and operation != "build":
+            journal("")
+            return fault
+        self.session = None
+        self.source.env_ended(_REASONS.get(fault.kind, "faulted"))
+        # In the background, so that the step returns at its deadline.
+        self._burial = threading.Thread(target=bury, name="envpool-burial", daemon=True)
+        self._burial.start()
+        return fault
+
+    def forget_if_interrupted(self) -> None:
+        """Drops an env that still owes an answer, as after Ctrl-C. It would come out of turn."""
+        if self.session is not None and not self.session.worker.idle:
+            self.drop()
+
+    def let_go_of_lease(self) -> None:
+        """Before its first episode a wrapper keeps no lease: most are built long before use."""
+        if self.plan.pool is not None and not self.episode:
+            self.end_session()
+
+    def end_session(self, reason: Reason | None = None) -> None:
+        session, self.session = self.session, None
+        if session is not None:
+            self.source.env_ended(reason)
+            session.close()
+
+    def close(self) -> None:
+        try:
+            self.end_session()
+        finally:
+            self._await_burial()
+            self.source.close()
+
+    def drop(self) -> None:
+        """Ends the session with no clean-up. It never blocks, so the collector may call it."""
+        session, self.session = self.session, None
+        if session is not None:
+            self.source.env_ended(None)
+            self.source.send_counts()
+            session.drop()
+
+    def _open(self, deadline: float, describing: bool) -> Session:
+        plan = self.plan
+        session = self.session = Session(plan, self.seeds.rng())
+        try:
+            # Imports can be slow, so they have the time of a start-up, and hold no lease.
+            timeout = max(plan.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
+            session.call("load", plan.recipe, self.source.backend_rule, timeout=timeout)
+            self._await_burial()
+            lease = self.source.lease(max(0.0, deadline - time.monotonic()))
+            if lease is not None:
+                session.attach(lease)
+            if describing and (known := self._recall()) is not None:
+                self.description = known  # another wrapper found out while we waited
+                return session
+            session.used = True
+            self._build(session, describing)
+        except Faulted:
+            raise
+        except BaseException:
+            self.drop()
+            raise
+        return session
+
+    def _build(self, session: Session, describing: bool) -> None:
+        plan = self.plan
+        space = self.description.observation_space if self.description else plan.observation_space
+        endpoint = session.lease.endpoint if session.lease else None
+        built: Description = session.call(
+            "build", endpoint, plan.deadlines, space, self.attributes, timeout=plan.reset_timeout
+        )
+        self.built = built
+        self.source.env_built(session.worker.pid)
+        if describing:
+            self.description = plan.overlay(built)
+            if plan.pool is not None and plan.recipe.key is not None:
+                self.source.remember(plan.recipe.key, cloudpickle.dumps(built))
+
+    def _recall(self) -> Description | None:
+        key = self.plan.pool and self.plan.recipe.key
+        known = self.source.recall(key) if key else None
+        return self.plan.overlay(pickle.loads(known)) if known else None
+
+    def _is_suspicious(self, faulted: Faulted, operation: str) -> bool:
+        if operation == "build":
+            return self.built is None and faulted.exit is not None
+        return faulted.kind == "bad_data" and not self.episode
+
+    def _await_burial(self) -> None:
+        if self._burial is not None:
+            self._burial.join(_BURIAL_SECONDS)
+            self._burial = None
+
+
+def _cannot_work(fault: Fault, cause: Faulted) -> ConfigError:
+    if cause.kind == "bad_data":
+        return ConfigError(f"The env's first observation does not fit its space: {fault.detail}.")
+    return ConfigError(f"factory cannot build an env: {_HOPELESS_TRIES} times, {fault.detail}.")

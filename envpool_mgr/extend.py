@@ -1,0 +1,49 @@
+"""What the author of a backend, a probe or a trainer's adapter needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from envpool_mgr._backends.base import Backend, FaultRule, Instance, Launch, StartFailed
+from envpool_mgr._backends.ports import is_listening
+from envpool_mgr._backends.probes import Probe
+from envpool_mgr._backends.process import Exit, Log, Process
+from envpool_mgr._env.deadlines import Deadlines, current_deadlines
+from envpool_mgr._env.options import EnvOptions, EnvPlan
+from envpool_mgr._env.portable import dump_error, load_error
+from envpool_mgr._env.recipe import Factory
+from envpool_mgr._observe.counts import FAULT_KINDS
+
+__all__ = [
+    "FAULT_KINDS",
+    "Backend",
+    "Deadlines",
+    "EnvOptions",
+    "EnvPlan",
+    "Exit",
+    "Factory",
+    "FaultRule",
+    "Instance",
+    "Launch",
+    "Log",
+    "Probe",
+    "Process",
+    "StartFailed",
+    "current_deadlines",
+    "dump_error",
+    "is_listening",
+    "load_error",
+    "needs_extra",
+]
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around an adapter's imports: makes a missing package name the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. Install the {extra} extra: pip install 'envpool-mgr[{extra}]', or in a "
+            f"clone pip install '.[{extra}]'.",
+            name=error.name,
+        ) from error
