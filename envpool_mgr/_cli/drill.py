@@ -1,0 +1,192 @@
+"""`envpool-mgr drill`."""
+
+import logging
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+from envpool_mgr._cli.serve_env import EnvArgument
+from envpool_mgr._cli.text import harmless
+from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.faults import FAULT_KEY
+from envpool_mgr._errors import describe_error
+from envpool_mgr._pool.pool import Pool
+from envpool_mgr._rpc import GrpcEnv, GrpcServer
+from envpool_mgr.testing import FaultInjector, Injection
+
+_PLAYERS = 2
+_QUIET_SECONDS = 0.7
+
+
+class _Player(threading.Thread):
+    """Plays random episodes. `resumed` is when it last stepped again after a fault."""
+
+    def __init__(self, env: ResilientEnv, seed: int, stopping: threading.Event) -> None:
+        super().__init__(daemon=True)
+        self._env, self._seed, self._stopping = env, seed, stopping
+        self.steps = 0
+        self.resumed = 0.0
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        env, known = self._env, None
+        try:
+            env.action_space.seed(self._seed)
+            env.reset(seed=self._seed)
+            # The pause leaves a small machine the time to restart servers.
+            while not self._stopping.wait(0.001):
+                _, _, terminated, truncated, info = env.step(env.action_space.sample())
+                if FAULT_KEY not in info:
+                    self.steps += 1
+                    if env.last_fault is not known:
+                        known, self.resumed = env.last_fault, time.monotonic()
+                if terminated or truncated:
+                    env.reset()
+        except Exception as error:
+            self.error = error
+
+
+@dataclass
+class _Result:
+    injection: Injection
+    # Seconds until the env stepped again, and until its server was back. None is never.
+    resumed: float | None
+    replaced: float | None
+
+    @property
+    def survived(self) -> bool:
+        return self.resumed is not None and self.replaced is not None
+
+    def __str__(self) -> str:
+        what = f"{self.injection.kind:6} slot {self.injection.slot}:"
+        if not self.survived:
+            return f"{what} NOT SURVIVED"
+        return (
+            f"{what} stepping after {self.resumed:.2f} s, server back after {self.replaced:.2f} s"
+        )
+
+
+class _Drill:
+    def __init__(self, pool: Pool, players: list[_Player], patience: float, seed: int) -> None:
+        self._pool, self._players, self._patience = pool, players, patience
+        self._injector = FaultInjector(pool, seed=seed)
+
+    def strike(self, kind: str) -> _Result | None:
+        """Injects one fault and waits for the recovery. None if the run was not fit for one."""
+        time.sleep(_QUIET_SECONDS)
+        steps = [player.steps for player in self._players]
+        fit = self._until(
+            lambda: all(p.steps > n for p, n in zip(self._players, steps, strict=True))
+        )
+        hit = self._injector.inject(kind) if fit else None
+        if hit is None:
+            return None
+
+        def is_replaced() -> bool:
+            slot = self._pool.status().slots[hit.slot]
+            return slot.generation > hit.generation and slot.state == "ready"
+
+        replaced = time.monotonic() - hit.at if self._until(is_replaced) else None
+        if not self._until(lambda: self._resumed() > hit.at):
+            return _Result(hit, None, replaced)
+        return _Result(hit, self._resumed() - hit.at, replaced)
+
+    def _resumed(self) -> float:
+        return max(player.resumed for player in self._players)
+
+    def _until(self, condition: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + self._patience
+        while not condition():
+            if time.monotonic() > deadline or any(player.error for player in self._players):
+                return False
+            time.sleep(0.02)
+        return True
+
+
+def drill(
+    env: EnvArgument,
+    faults: Annotated[int, typer.Option(min=1, max=10_000, help="How many to inject.")] = 6,
+    step_timeout: Annotated[float, typer.Option(help="Seconds for one step.")] = 0.5,
+    reset_timeout: Annotated[float, typer.Option(help="Seconds for one reset.")] = 2.0,
+    recovery_timeout: Annotated[
+        float, typer.Option(min=0.001, help="Seconds after which a fault was not survived.")
+    ] = 30.0,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds actions and victims.")] = 0,
+) -> None:
+    """Kill and freeze an env's servers under random play, and report what was survived.
+
+    Exits with 1 unless every fault was. Example: envpool-mgr drill CartPole-v1
+    """
+    logging.getLogger("envpool_mgr").addHandler(logging.NullHandler())  # we tell it better
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(harmless(f"Drill: {env} on {_PLAYERS + 1} servers, {_PLAYERS} of them in use."))
+    stopping = threading.Event()
+    results: list[_Result] = []
+    with Pool(GrpcServer(env), size=_PLAYERS + 1, name="drill", probe_timeout=1) as pool:
+        pool.wait_ready()
+        envs = [
+            ResilientEnv(
+                GrpcEnv,
+                pool=pool,
+                step_timeout=step_timeout,
+                reset_timeout=reset_timeout,
+                acquire_timeout=recovery_timeout,
+                fault_budget=None,  # with long episodes, the drill cuts every one
+            )
+            for _ in range(_PLAYERS)
+        ]
+        players = [_Player(each, seed + index, stopping) for index, each in enumerate(envs)]
+        for player in players:
+            player.start()
+        run = _Drill(pool, players, recovery_timeout, seed)
+        columns = ("Faults", BarColumn(), MofNCompleteColumn())
+        live = console.is_terminal
+        try:
+            with Progress(*columns, console=console, transient=True, disable=not live) as progress:
+                for index in progress.track(range(faults)):
+                    if (result := run.strike(("kill", "freeze")[index % 2])) is None:
+                        break
+                    results.append(result)
+                    console.print(f"  {result}")
+                    if not result.survived:
+                        break
+        finally:
+            stopping.set()
+        errors = [player.error for player in players if player.error]
+        for player, each in zip(players, envs, strict=True):
+            player.join(step_timeout + reset_timeout)
+            if not player.is_alive():
+                each.close()
+        console.print(_summary(pool, results))
+    for error in errors:
+        console.print(harmless(f"An env raised {describe_error(error)}"))
+    passed = not errors and sum(result.survived for result in results) == faults
+    console.print("PASSED" if passed else "FAILED", style="green" if passed else "red")
+    raise typer.Exit(0 if passed else 1)
+
+
+def _summary(pool: Pool, results: list[_Result]) -> str:
+    def spread(times: list[float | None]) -> str:
+        known = [seconds for seconds in times if seconds is not None]
+        if not known:
+            return "none"
+        return f"median {statistics.median(known):.2f} s, longest {max(known):.2f} s"
+
+    status = pool.status()
+    episodes = status.counts.episodes
+    return (
+        f"Faults injected:  {len(results)}\n"
+        f"Faults survived:  {sum(result.survived for result in results)}\n"
+        f"Recovery, env:    {spread([result.resumed for result in results])}\n"
+        f"Recovery, server: {spread([result.replaced for result in results])}\n"
+        f"Uptime:           {status.uptime:.1%}, the first start included\n"
+        f"Episodes:         {sum(episodes.values())}, of which {episodes['fault']} were cut\n"
+        f"Logs:             {pool.log_dir}"
+    )

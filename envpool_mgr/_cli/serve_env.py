@@ -1,0 +1,57 @@
+"""`envpool-mgr serve-env`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from envpool_mgr._rpc import schema
+from envpool_mgr._rpc.server import EnvServer, load_factory
+
+EnvArgument = Annotated[
+    str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:factory.")
+]
+
+
+def serve_env(
+    env: EnvArgument,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 50051,
+    host: Annotated[
+        str, typer.Option(help=f"Beyond loopback, set {schema.TOKEN_VARIABLE} too.")
+    ] = "127.0.0.1",
+    render_mode: Annotated[str | None, typer.Option(help="Passed to the factory.")] = None,
+    max_streams: Annotated[
+        int, typer.Option(min=1, max=1024, help="The most clients at once. Each has its own env.")
+    ] = 16,
+    max_message_bytes: Annotated[
+        int, typer.Option(min=1024, max=2**31 - 1, help="The largest request or reply.")
+    ] = schema.DEFAULT_MAX_MESSAGE_BYTES,
+) -> None:
+    """Serve a Gymnasium env over gRPC, until Ctrl-C or SIGTERM.
+
+    Example: envpool-mgr serve-env CartPole-v1 --port 50051
+    """
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    sys.path.insert(0, os.getcwd())
+    server = EnvServer(
+        load_factory(env, **({"render_mode": render_mode} if render_mode else {})),
+        host=host,
+        port=port,
+        token=os.environ.get(schema.TOKEN_VARIABLE),
+        max_streams=max_streams,
+        max_message_bytes=max_message_bytes,
+    )
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    print(f"Serving {env} on {server.endpoint.address}", flush=True)
+    # Python runs handlers in this thread, but the kernel may hand the signal to another.
+    while not stopping.wait(0.2):
+        pass
+    server.close()
+    sys.stdout.flush()
+    os._exit(0)  # a normal exit would wait for an env that is stuck in a step

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def drill(tmp_path):
+    def run(*args):
+        argv = [sys.executable, "-m", "envpool_mgr", "drill", *args]
+        env = {**os.environ, "TMPDIR": str(tmp_path)}
+        return subprocess.run(argv, capture_output=True, text=True, timeout=100, cwd=ROOT, env=env)
+
+    return run
+
+
+def test_it_reports_what_was_survived(drill):
+    result = drill("CartPole-v1", "--faults", "2")
+    assert result.returncode == 0, result.stdout + result.stderr
+    for text in (
+        "kill ",
+        "freeze ",
+        "injected:  2",
+        "survived:  2",
+        "Recovery",
+        "Uptime",
+        "PASSED",
+    ):
+        assert text in result.stdout
+
+
+@pytest.mark.slow
+def test_it_fails_when_a_server_does_not_come_back(drill, tmp_path, monkeypatch):
+    (tmp_path / "licensed.py").write_text(
+        "import os, pathlib, gymnasium\n"
+        "seats = pathlib.Path(__file__).with_name('seats')\n"
+        "with seats.open('a') as file: file.write('x')\n"
+        "assert len(seats.read_text()) <= 3, 'no licence left'\n"
+        "make = lambda: gymnasium.make('CartPole-v1')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    result = drill("licensed:make", "--recovery-timeout", "5")
+    assert result.returncode == 1
+    assert "NOT SURVIVED" in result.stdout
+    assert "survived:  0" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "text"), [("tests.support.served:Buggy", "KeyError"), ("No\x1b[2Jpe-v0", "gave up")]
+)
+def test_it_fails_with_a_message_for_an_env_that_cannot_work(drill, env, text):
+    result = drill(env)
+    output = result.stdout + result.stderr
+    assert result.returncode == 1
+    assert text in output
+    assert "Traceback" not in output
+    assert "\x1b" not in output

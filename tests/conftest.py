@@ -1,0 +1,65 @@
+import gc
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from envpool_mgr import Pool, ResilientEnv
+from tests.support import is_alive, stub, until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_process_left_behind(request):
+    if "ray" in request.fixturenames:  # its workers come and go as it likes
+        yield
+        return
+    before = set(psutil.Process().children(recursive=True))
+    yield
+
+    def left():
+        new = set(psutil.Process().children(recursive=True)) - before
+        return [p for p in new if is_alive(p.pid) and "resource_tracker" not in str(cmdline(p))]
+
+    if left():
+        gc.collect()
+        until(lambda: not left(), what=lambda: f"left behind: {[cmdline(p) for p in left()]}")
+
+
+def cmdline(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.fixture
+def make_pool(tmp_path):
+    """Makes pools that probe often, by default of stub servers, and closes them."""
+    pools = []
+
+    def make(backend=None, *, ready=True, **options):
+        defaults = {"probe_interval": 0.1, "backoff": 0.05, "log_dir": tmp_path / "logs"}
+        pools.append(Pool(backend or stub.backend(tmp_path), **{**defaults, **options}))
+        if ready:
+            pools[-1].wait_ready(60)
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        pool.close()
+
+
+@pytest.fixture
+def make_env(make_pool):
+    envs = []
+
+    def make(factory, **options):
+        envs.append(ResilientEnv(factory, **{"acquire_timeout": 60, **options}))
+        return envs[-1]
+
+    yield make
+    for env in envs:
+        env.close()

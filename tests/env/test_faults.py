@@ -1,0 +1,275 @@
+"""Faults of the env's own process and data, and the user's bugs."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, InstanceLost, PoolUnavailable
+from tests.support import is_alive, until
+from tests.support.envs import Echo, Puppet, freeze, hang, hang_with_gil, raising, segfault
+
+REFUSED = raising(ConnectionRefusedError("no server"))
+
+
+def giving(observation=(1.0, 1.0), reward=0.0, **info):
+    return lambda env: (observation, reward, False, False, info)
+
+
+@pytest.mark.parametrize(
+    ("action", "kind", "detail"),
+    [
+        (segfault, "crash", "SIGSEGV"),
+        (lambda env: os.abort(), "crash", "SIGABRT"),
+        (lambda env: sys.exit(7), "crash", "code 7"),
+        (hang_with_gil, "timeout", "no answer within 1 s"),
+        (freeze, "timeout", "no answer within 1 s"),
+        (REFUSED, "disconnect", "ConnectionRefusedError: no server"),
+        (raising(TimeoutError("timed out")), "timeout", "timed out"),
+        (giving(frame=1), "stalled", "from 1 to 1"),
+        (giving(frame=0), "stalled", "from 1 to 0"),
+    ],
+)
+def test_a_fault_truncates_one_episode_and_the_next_reset_works(
+    make_env, caplog, action, kind, detail
+):
+    env = make_env(Puppet, step_timeout=1, tick="frame")
+    pid = env.reset(seed=1)[1]["pid"]
+    seen = env.step(0)[0]
+    last_good = seen.copy()
+    seen[:] = -1
+    observation, *rest = env.step(action)
+    assert rest == [0.0, False, True, {FAULT_KEY: kind}]
+    np.testing.assert_array_equal(observation, last_good)
+    fault = env.last_fault
+    assert (fault.kind, fault.operation, fault.step, fault.seed) == (kind, "step", 1, 1)
+    assert detail in fault.detail
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    assert env.reset()[1]["pid"] != pid
+    assert not is_alive(pid)
+    assert env.step(0)[1:] == (1.0, False, False, {"frame": 1})
+    [line] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert kind in line
+    assert "\n" not in line
+
+
+def test_a_late_reply_is_discarded_and_its_step_is_not_sent_again(make_env, tmp_path):
+    def slow(env):
+        with (tmp_path / "sent").open("a") as sent:
+            sent.write("x")
+        until((tmp_path / "go").exists)
+        return env.observe(), 99.0, False, False, {}
+
+    env = make_env(Puppet, step_timeout=1)
+    env.reset()
+    assert env.step(slow)[4] == {FAULT_KEY: "timeout"}
+    (tmp_path / "go").touch()
+    env.reset()
+    assert [env.step(0)[1] for _ in range(3)] == [1.0] * 3
+    assert (tmp_path / "sent").read_text() == "x"
+
+
+def test_a_large_action_to_a_frozen_env_still_meets_the_deadline(make_env):
+    env = make_env(Puppet, step_timeout=0.2)
+    os.kill(env.reset()[1]["pid"], signal.SIGSTOP)
+    assert env.step(b"x" * 2**24)[4] == {FAULT_KEY: "timeout"}
+
+
+def test_a_crash_is_seen_although_a_fork_of_the_env_lives_on(make_env):
+    env = make_env(Puppet, step_timeout=60)
+    env.reset()
+    assert env.step(lambda env: segfault() if os.fork() else hang())[4] == {FAULT_KEY: "crash"}
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_bad_data_never_reaches_the_caller(make_env, isolation):
+    env = make_env(Puppet, isolation=isolation, fault_budget=None)
+    observations = [np.array([np.inf, np.nan]), [np.nan, 1], None, np.zeros(0), np.zeros((2, 1))]
+    oddities = [[None, 1], "12", [[1], 2]]
+    for action in (
+        *map(giving, (*observations, *oddities)),
+        *(giving(reward=reward) for reward in (np.nan, -np.inf, None, np.array([np.nan]))),
+    ):
+        first, _ = env.reset()
+        observation, *rest = env.step(action)
+        assert rest == [0.0, False, True, {FAULT_KEY: "bad_data"}]
+        np.testing.assert_array_equal(observation, first)
+        env.reset()
+        env.step(0)
+
+
+def test_bad_data_is_found_inside_any_space(make_env):
+    box = spaces.Box(0, 1, (2,))
+    space = spaces.Dict(camera=box, pair=spaces.Tuple([box, box]), cars=spaces.Sequence(box))
+    env, good = make_env(lambda: Echo(space), isolation="none"), space.sample()
+    for change, detail in (
+        ({"camera": None}, "['camera'] is missing"),
+        ({"camera": np.zeros(0)}, "['camera'] has shape (0,)"),
+        ({"pair": (np.ones(2), np.full(2, np.nan))}, "['pair'][1] holds NaN"),
+        ({"pair": (np.ones(2),)}, "['pair'] is not a tuple of 2"),
+        ({"cars": (np.full(2, np.nan),)}, "['cars'] holds NaN"),
+    ):
+        env.reset()
+        assert env.step({**good, **change})[4] == {FAULT_KEY: "bad_data"}
+        assert detail in env.last_fault.detail
+
+
+def test_a_first_bad_data_keeps_the_env_and_a_repeat_replaces_it(make_env):
+    env, pids = make_env(Puppet), []
+    for action in (giving(None), 0, giving(None), giving(None), 0):
+        pids.append(env.reset()[1]["pid"])
+        env.step(action)
+    assert [pid == pids[0] for pid in pids] == [True, True, True, True, False]
+
+
+def test_tick_may_be_a_function_and_starts_afresh_each_episode(make_env):
+    env = make_env(Puppet, tick=lambda info: info["clock"]["t"])
+    for _ in range(2):
+        env.reset()
+        assert [env.step(giving(clock={"t": t}))[3] for t in (0.1, 0.2)] == [False, False]
+    assert env.step(giving(clock={"t": 0.2}))[4] == {FAULT_KEY: "stalled"}
+
+
+def test_a_misspelt_tick_is_a_bug(make_env):
+    env = make_env(Puppet, tick="fram")
+    env.reset()
+    with pytest.raises(ConfigError, match=r"tick names 'fram'.*\['frame'\]"):
+        env.step(0)
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_a_bug_raises_with_its_type_and_traceback(make_env, isolation):
+    def read_the_speed(env):
+        return {}["speed"]
+
+    env = make_env(Puppet, isolation=isolation)
+    env.reset()
+    with pytest.raises(KeyError, match="speed") as raised:
+        env.step(read_the_speed)
+    assert "read_the_speed" in "".join(traceback.format_exception(raised.value))
+    assert env.step(0)[0][0] == 2
+    with pytest.raises(KeyError, match="speed"):
+        env.reset(options={"do": read_the_speed})
+    assert env.last_fault is None
+
+
+def test_an_exception_that_does_not_pickle_keeps_its_type(make_env):
+    class Collision(Exception):
+        def __init__(self, actor, other):
+            super().__init__(f"{actor} hit {other}")
+            self.actor, self.lock = actor, threading.Lock()
+
+    class Worded(Exception):
+        def __init__(self, thing):
+            super().__init__(f"no {thing}")
+
+    def collide(env):
+        raise Collision("car", "wall")
+
+    def miss(env):
+        raise Worded("map")
+
+    env = make_env(Puppet)
+    env.reset()
+    with pytest.raises(Collision, match=r"^car hit wall$") as raised:
+        env.step(collide)
+    assert raised.value.actor == "car"
+    with pytest.raises(Worded, match=r"^no map$"):
+        env.step(miss)
+
+
+@pytest.mark.parametrize(
+    "rule", [RuntimeError, [OSError, RuntimeError], lambda e: "time" in str(e)]
+)
+def test_fault_on_names_further_faults(make_env, rule):
+    env = make_env(Puppet, fault_on=rule)
+    env.reset()
+    with pytest.raises(ValueError, match="spawn"):
+        env.step(raising(ValueError("spawn collision")))
+    assert env.step(raising(RuntimeError("time-out")))[4] == {FAULT_KEY: "disconnect"}
+
+
+def test_giving_up_gets_past_the_widest_fault_on(make_env):
+    env = make_env(Puppet, fault_on=Exception)
+    env.reset()
+    with pytest.raises(PoolUnavailable):
+        env.step(raising(PoolUnavailable("the rubric's pool gave up")))
+
+
+def test_a_penalty_makes_the_fault_a_terminated_step(make_env):
+    def penalty(fault):
+        return -10 if fault.kind == "crash" and fault.recent_actions[-1] is segfault else None
+
+    env = make_env(Puppet, penalty=penalty)
+    env.reset()
+    assert env.step(segfault)[1:] == (-10.0, True, False, {FAULT_KEY: "crash"})
+    env.reset()
+    assert env.step(REFUSED)[1:] == (0.0, False, True, {FAULT_KEY: "disconnect"})
+
+
+def test_a_penalty_must_be_a_finite_reward(make_env):
+    env = make_env(Puppet, penalty=lambda fault: np.nan, isolation="none")
+    env.reset()
+    with pytest.raises(ConfigError, match="penalty"):
+        env.step(REFUSED)
+
+
+def test_the_budget_allows_half_of_twenty_episodes_and_no_more(make_env):
+    env = make_env(Puppet, isolation="none")
+    for action in (*[REFUSED] * 10, *[0] * 10, *[REFUSED] * 11):
+        env.reset()
+        env.step(action)
+    for _ in range(2):
+        with pytest.raises(FaultBudgetExceeded, match=r"11 of the last 20.*no server"):
+            env.reset()
+
+
+def test_a_fault_between_steps_is_reported_by_the_next_step(make_env):
+    env = make_env(lambda: Puppet("rgb_array"))
+    first, info = env.reset()
+    frame = env.render()
+    os.kill(info["pid"], signal.SIGKILL)
+    np.testing.assert_array_equal(env.render(), frame)
+    assert env.get_wrapper_attr("gravity") == 9.8
+    observation, *rest = env.step(0)
+    assert rest == [0.0, False, True, {FAULT_KEY: "crash"}]
+    np.testing.assert_array_equal(observation, first)
+
+
+def test_a_method_that_meets_a_fault_is_not_called_again(make_env):
+    class Fragile(Puppet):
+        def explode(self):
+            segfault()
+
+    env = make_env(Fragile)
+    with pytest.raises(InstanceLost, match="SIGSEGV"):
+        env.get_wrapper_attr("explode")()
+
+
+def test_after_ctrl_c_in_a_step_the_env_needs_only_a_reset(make_env):
+    env, caller = make_env(Puppet), os.getpid()
+    env.reset()
+    with pytest.raises(KeyboardInterrupt):
+        env.step(lambda env: os.kill(caller, signal.SIGINT) or hang())
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    env.reset()
+    assert (env.step(0)[0][0], env.last_fault) == (1, None)
+
+
+def test_close_ends_an_env_that_hangs_in_its_own_close(make_env):
+    class Stubborn(Puppet):
+        close = hang_with_gil
+
+    env = make_env(Stubborn, step_timeout=0.1)
+    pid = env.reset()[1]["pid"]
+    env.close()
+    assert not is_alive(pid)

@@ -1,0 +1,88 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+
+
+def until(condition, *, timeout=30, what=None):
+    """Waits for a true result of `condition`, and returns it."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, what() if what else "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def slot_of(pool, index=0):
+    return pool.status().slots[index]
+
+
+def until_replaced(pool, index=0, generation=1):
+    until(lambda: (s := slot_of(pool, index)).generation > generation and s.state == "ready")
+    return slot_of(pool, index)
+
+
+def fetch(url, headers=None):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, headers=headers or {}), timeout=30) as reply:
+        return reply.read().decode()
+
+
+def scrape(url):
+    """A function that sums the page's samples of one name that have the given labels."""
+    samples = [s for family in text_string_to_metric_families(fetch(url)) for s in family.samples]
+
+    def total(name, **labels):
+        found = [
+            sample.value
+            for sample in samples
+            if sample.name == f"envpool_mgr_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert found, f"the page has no {name} with {labels}"
+        return sum(found)
+
+    return total
+
+
+@contextlib.contextmanager
+def script(folder, source, *args, **popen):
+    """Runs `source` as a user's script in `folder`, and kills it if it is still there after."""
+    path = Path(folder, "user_script.py")
+    path.write_text(textwrap.dedent(source))
+    options = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "text": True,
+        "env": {**os.environ, "PYTHONPATH": str(ROOT)},
+        **popen,
+    }
+    with subprocess.Popen([sys.executable, "-u", path, *map(str, args)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(folder, source, *args, timeout=100, **popen):
+    with script(folder, source, *args, **popen) as process:
+        output, _ = process.communicate(timeout=timeout)
+    assert process.returncode == 0, output
+    return output

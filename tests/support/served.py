@@ -1,0 +1,37 @@
+"""Factories for `serve-env`."""
+
+import pathlib
+
+import numpy as np
+from gymnasium import spaces
+
+from tests.support.envs import SPACES, Echo, Puppet, hang
+
+
+def every_space():
+    return Echo(spaces.Dict(list(SPACES.items())))
+
+
+class Obedient(Puppet):
+    """Takes its orders as text, since functions do not travel over gRPC."""
+
+    def step(self, action):
+        class Stuck(Exception):
+            pass
+
+        if action == "bug":
+            raise KeyError("speed")
+        if action == "stuck":
+            raise Stuck("in the mud")
+        if action == "hang":
+            hang()
+        if action == "odd info":
+            return self.observe(), 0, False, False, {"map": pathlib.PurePath("a"), 3: {"n": [1]}}
+        if isinstance(action, dict):
+            return np.zeros(action["bytes"], np.uint8), 0, False, False, {}
+        return super().step(action)
+
+
+class Buggy(Puppet):
+    def step(self, action):
+        raise KeyError("speed")

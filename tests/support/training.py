@@ -1,0 +1,53 @@
+"""What the RLlib tests send to their runners."""
+
+import numpy as np
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+
+from envpool_mgr import FAULT_KEY
+
+
+def small(config=None, *, runners=0, envs=1, **training):
+    if config is None:
+        config = PPOConfig().training(minibatch_size=50, num_epochs=1)
+    return (
+        config.env_runners(num_env_runners=runners, num_envs_per_env_runner=envs)
+        .training(**{"train_batch_size_per_learner": 100, **training})
+        .rl_module(model_config={"fcnet_hiddens": [8]})
+    )
+
+
+def transitions(episodes):
+    """How many there are, and how many were invented. A real step always changes the observation."""
+    total = invented = 0
+    for episode in episodes:
+        observations, infos = episode.get_observations(), episode.get_infos()
+        for t in range(len(episode)):
+            repeated = np.array_equal(observations[t], observations[t + 1])
+            assert repeated == (FAULT_KEY in infos[t + 1])
+            total, invented = total + 1, invented + repeated
+    return np.array([total, invented])
+
+
+class LearnerSpy(ConnectorV2):
+    """The first piece of a local learner's pipeline."""
+
+    def __call__(self, *, batch, episodes, **kwargs):
+        LearnerSpy.counted += transitions(episodes)
+        LearnerSpy.rewards.update(float(r) for episode in episodes for r in episode.get_rewards())
+        return batch
+
+    @classmethod
+    def on(cls, config):
+        cls.counted, cls.rewards = np.zeros(2, int), set()
+        return config.training(learner_connector=lambda *_: cls())
+
+
+class UsersCallback(RLlibCallback):
+    def on_episode_start(self, *, episode, **kwargs):
+        episode.custom_data["mine"] = True
+
+    def on_sample_end(self, *, samples, metrics_logger, **kwargs):
+        assert all(chunk.custom_data["mine"] for chunk in samples)
+        metrics_logger.log_value("invented_seen", int(transitions(samples)[1]), reduce="sum")
