@@ -1,5 +1,6 @@
 """Factories for `serve-env`."""
 
+import copy
 import pathlib
 
 import numpy as np
@@ -9,7 +10,7 @@ from tests.support.envs import SPACES, Echo, Puppet, hang
 
 
 def every_space():
-    return Echo(spaces.Dict(list(SPACES.items())))
+    return Echo(spaces.Dict([(name, copy.deepcopy(space)) for name, space in SPACES.items()]))
 
 
 class Obedient(Puppet):

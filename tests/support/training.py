@@ -18,12 +18,12 @@ def small(config=None, *, runners=0, envs=1, **training):
     )
 
 
-def transitions(episodes):
-    """How many there are, and how many were invented. A real step always changes the observation."""
+def transitions(episodes, padding=0):
+    """How many there are, and how many were invented. A real step changes the observation."""
     total = invented = 0
     for episode in episodes:
         observations, infos = episode.get_observations(), episode.get_infos()
-        for t in range(len(episode)):
+        for t in range(len(episode) - padding):
             repeated = np.array_equal(observations[t], observations[t + 1])
             assert repeated == (FAULT_KEY in infos[t + 1])
             total, invented = total + 1, invented + repeated
@@ -31,11 +31,14 @@ def transitions(episodes):
 
 
 class LearnerSpy(ConnectorV2):
-    """The first piece of a local learner's pipeline."""
+    """Counts what reaches a local PPO learner."""
 
     def __call__(self, *, batch, episodes, **kwargs):
-        LearnerSpy.counted += transitions(episodes)
-        LearnerSpy.rewards.update(float(r) for episode in episodes for r in episode.get_rewards())
+        # PPO has added one masked step to each chunk by now, for its value function.
+        LearnerSpy.counted += transitions(episodes, padding=1)
+        LearnerSpy.rewards.update(
+            float(r) for episode in episodes for r in episode.get_rewards()[:-1]
+        )
         return batch
 
     @classmethod

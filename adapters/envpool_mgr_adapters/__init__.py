@@ -1,0 +1,1 @@
+"""Adapters for trainers and simulators. Each needs the extra of its name."""

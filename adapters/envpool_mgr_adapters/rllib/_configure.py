@@ -1,0 +1,71 @@
+"""Sets up an algorithm's config for guarded envs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+from envpool_mgr import ConfigError
+from envpool_mgr.extend import EnvOptions, EnvPlan, Factory
+from envpool_mgr_adapters.rllib import _registry
+from envpool_mgr_adapters.rllib._runner import GuardedRunner, with_callback
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Config = TypeVar("Config", bound=AlgorithmConfig)
+
+# What we assume of a runner whose number of envs may still be set after `configure`.
+_LEAST_ENVS = 8
+
+
+def configure(config: Config, factory: Factory, **options: Unpack[EnvOptions]) -> Config:
+    """Makes `config` train on `ResilientEnv(factory, **options)`, and returns it.
+
+    It registers the env, adds `FaultCallback` before the config's own callbacks, makes the env's
+    errors raise from `train()`, and lengthens the sampling time-outs to cover a recovery. It starts
+    nothing. Raises `ConfigError` for a wrong option, or a config that it cannot guard.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise ConfigError(f"config must be an AlgorithmConfig, as PPOConfig() is; got {config!r}.")
+    if not config.enable_env_runner_and_connector_v2 or config.is_multi_agent:
+        raise ConfigError("config must be for a single agent, on RLlib's new API stack.")
+    plan = EnvPlan(factory, options)
+    runner = _guarded(config)
+    _registry.register(config, plan)
+    config.callbacks(with_callback(config.callbacks_class))
+    config.env_runners(env_runner_cls=runner)
+
+    allowance = _allowance(config, plan)
+    overrides = config.evaluation_config
+    for owner in (config, overrides) if isinstance(overrides, AlgorithmConfig) else (config,):
+        for setting in ("sample_timeout_s", "evaluation_sample_timeout_s"):
+            if getattr(owner, setting) is not None:
+                setattr(owner, setting, getattr(owner, setting) + allowance)
+    return config
+
+
+def _guarded(config: AlgorithmConfig) -> Any:
+    theirs = config.env_runner_cls
+    if theirs is None and config.output:
+        from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
+
+        theirs = OfflineSingleAgentEnvRunner
+    if theirs is None or theirs is SingleAgentEnvRunner:
+        return GuardedRunner
+    if not issubclass(theirs, SingleAgentEnvRunner):
+        raise ConfigError(f"env_runner_cls must derive from SingleAgentEnvRunner; got {theirs!r}.")
+    if issubclass(theirs, GuardedRunner):
+        return theirs
+    return type(theirs.__name__, (GuardedRunner, theirs), {})
+
+
+def _allowance(config: AlgorithmConfig, plan: EnvPlan) -> float:
+    """The time that faults may add to one sample. RLlib drops a late one, which crashes DQN."""
+    seats = plan.pool.size * plan.pool.capacity if plan.pool else 0
+    envs = max(config.num_envs_per_env_runner or 1, seats or _LEAST_ENVS)
+    # A runner steps its envs in turn. The last attempt of a reset may build, test and reset.
+    one_env = plan.fault_window * plan.step_timeout + plan.acquire_timeout + 3 * plan.reset_timeout
+    return min(envs * one_env, 14 * 86400.0)

@@ -1,0 +1,129 @@
+"""An env runner whose env's errors reach the caller of `train()`.
+
+RLlib answers any exception on a runner by restarting it, a thousand times over. This runner hands
+back its env's exception as the result of the call instead, and that result raises on the driver.
+
+Checkpoints name this module and its classes, so none may move.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import gymnasium as gym
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import force_list
+
+from envpool_mgr.extend import dump_error, load_error
+from envpool_mgr_adapters.rllib import _registry
+from envpool_mgr_adapters.rllib._callback import FaultCallback
+
+
+def with_callback(callbacks: Any) -> list[Any]:
+    """The user's callbacks, after ours: theirs must see clean samples."""
+    theirs = list(force_list(callbacks))
+    has_ours = any(isinstance(c, type) and issubclass(c, FaultCallback) for c in theirs)
+    return theirs if has_ours else [FaultCallback, *theirs]
+
+
+class _Raising(dict[Any, Any]):
+    """Stands in for a runner's result, and raises as soon as anything looks into it."""
+
+    def __init__(self, data: bytes, stack: str) -> None:
+        self._parts = (data, stack)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Raising, self._parts
+
+    def _raise(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise load_error(*self._parts)
+
+    __bool__ = __contains__ = __getitem__ = __iter__ = __len__ = _raise
+    copy = get = items = keys = values = _raise
+
+
+class _Watched(gym.vector.VectorWrapper):
+    def __init__(self, env: Any, watch: Callable[[], contextlib.AbstractContextManager[None]]):
+        super().__init__(env)
+        self._watch = watch
+
+    def reset(self, **kwargs: Any) -> Any:
+        with self._watch():
+            return self.env.reset(**kwargs)
+
+    def step(self, actions: Any) -> Any:
+        with self._watch():
+            return self.env.step(actions)
+
+
+class GuardedRunner(SingleAgentEnvRunner):
+    """Once its env has raised, every `sample` raises the same."""
+
+    _env_error: Exception | None = None
+
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        # Both hold even if the user has changed the config since `configure`.
+        config = config.copy(copy_frozen=False)
+        config.callbacks_class = with_callback(config.callbacks_class)
+        config.restart_failed_sub_environments = False  # it would swallow bugs, in a tight loop
+        try:
+            super().__init__(config=config, **kwargs)
+        except Exception as error:
+            # A remote runner that fails here is replaced by an IndexError on the driver.
+            if error is not self._env_error or not kwargs.get("worker_index"):
+                raise
+
+    def make_env(self) -> None:
+        config: Any = self.config
+        named = config.env
+        config.env = _registry.stand_in_for_env(config) or named
+        try:
+            with self._watching():
+                super().make_env()
+        finally:
+            config.env = named
+        self.env = _Watched(self.env, self._watching)
+
+    def get_spaces(self) -> Any:
+        self._raise_env_error()
+        return super().get_spaces()  # type: ignore[no-untyped-call]
+
+    def sample(self, **kwargs: Any) -> Any:
+        self._raise_env_error()
+        try:
+            return super().sample(**kwargs)
+        except Exception:
+            if self._env_error is None:
+                raise
+        return self._raise_env_error()  # and not the bare RuntimeError that RLlib makes of it
+
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        def guarded(runner: GuardedRunner, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return func(runner, *args, **kwargs)
+            except Exception:
+                if (error := self._env_error) is None:
+                    raise
+            return _Raising(dump_error(error), "".join(traceback.format_exception(error)))
+
+        return super().apply(guarded, *args, **kwargs)
+
+    def sample_get_state_and_metrics(self) -> Any:
+        # APPO and IMPALA call this by name, and not through `apply`.
+        unguarded = super().sample_get_state_and_metrics
+        return self.apply(lambda runner: unguarded())
+
+    def _raise_env_error(self) -> None:
+        if self._env_error is not None:
+            raise self._env_error
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._env_error = error
+            raise

@@ -1,0 +1,112 @@
+"""Trains PPO on pooled gRPC CartPole servers while they are killed and frozen.
+
+Run it with `make demo`. It exits with 1 unless the return has clearly risen.
+"""
+
+import argparse
+import logging
+import sys
+import time
+import warnings
+
+from ray.rllib.algorithms.ppo import PPOConfig
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+
+from envpool_mgr import GrpcEnv, GrpcServer, Pool
+from envpool_mgr.testing import FaultInjector
+from envpool_mgr_adapters.ray import local_ray
+from envpool_mgr_adapters.rllib import configure
+
+COLOURS = {"ready": "green", "starting": "yellow", "queued": "yellow"}
+
+
+def build(pool):
+    config = (
+        PPOConfig()
+        .env_runners(num_env_runners=2, num_envs_per_env_runner=2)
+        .training(
+            train_batch_size_per_learner=2000,
+            minibatch_size=250,
+            num_epochs=8,
+            lr=1e-3,
+            vf_loss_coeff=0.01,
+            lambda_=0.95,
+        )
+        .rl_module(model_config={"fcnet_hiddens": [64, 64]})
+        .debugging(seed=0, log_level="ERROR")
+    )
+    # GrpcEnv enforces its own deadlines, so it needs no process around it.
+    return configure(
+        config, GrpcEnv, pool=pool, step_timeout=1, reset_timeout=2, isolation="none"
+    ).build_algo()
+
+
+def view(pool, injector, returns):
+    status = pool.status()
+    trend = " ".join(f"{value:.0f}" for value in returns[-12:]) or "none yet"
+    table = Table(
+        "slot",
+        "state",
+        "restarts",
+        "held by",
+        title=f"Return: {trend}",
+        caption=f"{status.counts.steps} steps, {len(injector.injected)} faults injected, "
+        f"uptime {status.uptime:.0%}",
+        min_width=72,
+    )
+    for slot in status.slots:
+        state = f"[{COLOURS.get(slot.state, 'red')}]{slot.state}"
+        table.add_row(str(slot.slot), state, str(sum(slot.restarts.values())), *slot.holders)
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=80, help="how long to train")
+    seconds = parser.parse_args().seconds
+    warnings.simplefilter("ignore")
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    console = Console(highlight=False)
+    console.print("Starting five servers and Ray...")
+
+    returns = []
+    with (
+        Pool(GrpcServer("CartPole-v1"), size=5, name="cartpole", probe_timeout=1) as pool,
+        local_ray(num_cpus=3, log_to_driver=False, logging_level="ERROR"),
+    ):
+        algorithm = build(pool)
+        console.print(f"Metrics: {pool.serve_metrics()}")
+        deadline = time.monotonic() + seconds
+        with (
+            FaultInjector(pool, interval=7, seed=0) as injector,
+            Live(get_renderable=lambda: view(pool, injector, returns), console=console),
+        ):
+            while len(returns) < 2 or time.monotonic() < deadline:
+                result = algorithm.train()
+                ours = result["env_runners"]["envpool"]
+                returns.append(ours["episode_return_mean"])
+                if not console.is_terminal:
+                    print(f"return {returns[-1]:5.1f}, {ours['faults']:.0f} episodes cut")
+        algorithm.stop()
+        status = pool.status()
+
+    kinds = [injection.kind for injection in injector.injected]
+    episodes = status.counts.episodes
+    print(
+        f"\nReturn:          {returns[0]:.1f} -> {returns[-1]:.1f} in {len(returns)} iterations\n"
+        f"Steps:           {status.counts.steps}\n"
+        f"Faults injected: {kinds.count('kill')} kills, {kinds.count('freeze')} freezes\n"
+        f"Episodes cut:    {episodes['fault']} of {sum(episodes.values())}\n"
+        f"Server restarts: {status.restarts}\n"
+        f"Runner restarts: {result['fault_tolerance']['num_remote_worker_restarts']}\n"
+        f"Uptime:          {status.uptime:.1%}\n"
+        f"Logs:            {pool.log_dir}"
+    )
+    if returns[-1] < 3 * returns[0]:
+        sys.exit("The return has not tripled.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,14 @@
+import psutil
+import pytest
+
+from envpool_mgr_adapters.ray import local_ray
+from tests.support import is_alive, until
+
+
+@pytest.fixture(scope="module")
+def ray():
+    before = set(psutil.Process().children(recursive=True))
+    with local_ray(num_cpus=8):
+        yield
+        started = set(psutil.Process().children(recursive=True)) - before
+    until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)
