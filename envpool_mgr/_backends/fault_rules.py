@@ -7,10 +7,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 from envpool_mgr._backends.probes import accepts
-from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._pickling import pickled
 
 # By top-level package and class name, so that none of them has to be imported.
 _CONNECTION_ERRORS = {
@@ -70,14 +69,3 @@ def dump_rule(rule: Any) -> bytes:
 
 def load_rule(data: bytes) -> Callable[[BaseException], bool]:
     return as_predicate(pickle.loads(data))
-
-
-def pickled(option: str, value: object) -> bytes:
-    """`value`, ready for another process. Raises `ConfigError` if it cannot go there."""
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise ConfigError(
-            f"{option} cannot be pickled, and another process needs it: {describe_error(error)}. "
-            "Create such objects inside the function, not outside it."
-        ) from error

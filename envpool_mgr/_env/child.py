@@ -13,8 +13,6 @@ import warnings
 from collections import deque
 from typing import Any, NoReturn
 
-import cloudpickle
-
 from envpool_mgr._env.channel import Channel
 from envpool_mgr._env.faults import Faulted
 from envpool_mgr._env.inner import InnerEnv, Step
@@ -22,6 +20,7 @@ from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import Warned, dump_error
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._forks import private
+from envpool_mgr._pickling import dumps
 
 # Writes every thread's stack and ends the process, even while native code holds the GIL.
 DUMP_SIGNAL = signal.SIGUSR2
@@ -79,7 +78,7 @@ class _Child:
 
 def _dump(value: Any, what: str) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        return dumps(value)
     except Exception as error:
         for key, item in value.items() if isinstance(value, dict) else ():
             _dump(item, f"{what}[{key!r}]")

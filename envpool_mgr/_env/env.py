@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from envpool_mgr._backends.fault_rules import pickled
 from envpool_mgr._env.episodes import FaultBudget
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted
 from envpool_mgr._env.inner import Step
@@ -22,6 +21,7 @@ from envpool_mgr._env.session import Session
 from envpool_mgr._env.supply import Supply
 from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._forks import after_fork
+from envpool_mgr._pickling import pickled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -14,8 +14,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
+
+from envpool_mgr._pickling import dumps
 
 # ("scalar",), ("array", dtype, shape) or (container type, keys or None, layouts of the items).
 Layout = tuple[Any, ...]
@@ -61,7 +62,7 @@ class Lane:
             self._turn ^= 1
             self._misfit = None
             return None
-        data, layout = cloudpickle.dumps(value), _layout_of(value)
+        data, layout = dumps(value), _layout_of(value)
         # Only a new form that comes twice is worth a new layout.
         settled = not self._banks or layout == self._misfit
         self._misfit = layout

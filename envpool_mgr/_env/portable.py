@@ -7,9 +7,8 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from envpool_mgr._errors import describe_error
+from envpool_mgr._pickling import dumps
 
 
 class RemoteTraceback(Exception):
@@ -58,7 +57,7 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, 
 
 def _round_trip(value: Any) -> tuple[bytes, Any] | None:
     try:
-        data = cloudpickle.dumps(value)
+        data = dumps(value)
         return data, pickle.loads(data)
     except Exception:
         return None

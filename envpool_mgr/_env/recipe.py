@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from envpool_mgr._backends.fault_rules import pickled
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._pickling import pickled
 
 Factory = str | Callable[..., gym.Env[Any, Any]]
 Tick = str | Callable[[dict[str, Any]], Any]

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cloudpickle
 import tenacity
 
 from envpool_mgr._core.commands import Reason
@@ -24,6 +23,7 @@ from envpool_mgr._env.sources import PoolSource, SoloSource, Source
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import DEFAULT_TIMEOUTS
+from envpool_mgr._pickling import dumps
 
 T = TypeVar("T")
 
@@ -230,7 +230,7 @@ class Supply:
         if describing:
             self.description = plan.overlay(built)
             if plan.pool is not None and plan.recipe.key is not None:
-                self.source.remember(plan.recipe.key, cloudpickle.dumps(built))
+                self.source.remember(plan.recipe.key, dumps(built))
 
     def _recall(self) -> Description | None:
         key = self.plan.pool and self.plan.recipe.key

@@ -12,8 +12,6 @@ import threading
 from time import monotonic
 from typing import Any, Protocol
 
-import cloudpickle
-
 from envpool_mgr._backends.process import Process
 from envpool_mgr._env.channel import Channel
 from envpool_mgr._env.child import DUMP_SIGNAL
@@ -22,6 +20,7 @@ from envpool_mgr._env.inner import InnerEnv, Step
 from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import load_error
 from envpool_mgr._forks import private_pair
+from envpool_mgr._pickling import dumps
 
 _DUMP_SECONDS = 0.25
 _EXIT_SECONDS = 0.5
@@ -85,7 +84,7 @@ class ProcessWorker:
         self._actions, self._results = Lane(fds[1]), Lane(fds[2])
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any:
-        return self._exchange(cloudpickle.dumps((operation, args)), timeout)
+        return self._exchange(dumps((operation, args)), timeout)
 
     def step(self, action: Any, timeout: float) -> Step:
         parcel = self._actions.put(action)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import SkipTest
 
-import cloudpickle
 import psutil
 
 from envpool_mgr._backends.base import Backend, Instance, Launch
@@ -21,6 +20,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.process import Log, process_tree
 from envpool_mgr._errors import PoolUnavailable, describe_error
+from envpool_mgr._pickling import dumps
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr.testing.injector import FaultInjector
 
@@ -99,7 +99,7 @@ class BackendContract:
 
     def test_it_can_be_pickled(self) -> None:
         """Its `fault_on` goes to each holder, and on a cluster the backend goes to each node."""
-        with self._started(pickle.loads(cloudpickle.dumps(self.make_backend()))) as (
+        with self._started(pickle.loads(dumps(self.make_backend()))) as (
             _,
             instance,
             _,

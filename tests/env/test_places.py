@@ -85,6 +85,34 @@ def test_factories_from_main_and_from_beside_the_script(tmp_path):
     assert output_of(tmp_path, source, cwd="/") == "the script runs\n0\nstuck\nstuck\nstuck\n"
 
 
+def test_classes_that_no_other_process_could_import(tmp_path):
+    (tmp_path / "plug-in.py").write_text(
+        "from tests.support.envs import Puppet\nclass Loaded(Puppet):\n    pass\n"
+    )
+    source = """
+        import importlib.util, multiprocessing, sys
+        from envpool_mgr import ResilientEnv
+        from tests.support.envs import Puppet
+
+        class Mine(Puppet):
+            pass
+
+        def play(factory):
+            with ResilientEnv(factory) as env:
+                print(env.reset()[1]["frame"])
+
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=play, args=(Mine,))
+            worker.start()
+            worker.join()
+            spec = importlib.util.spec_from_file_location("plugin", "plug-in.py")
+            sys.modules["plugin"] = plugin = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(plugin)
+            play(plugin.Loaded)
+    """
+    assert output_of(tmp_path, source, cwd=tmp_path) == "0\n0\n"
+
+
 def test_importing_starts_nothing_and_loads_no_extra(tmp_path):
     source = """
         import sys, threading

@@ -263,7 +263,8 @@ def test_code_generated_from_the_proto_file_talks_to_the_server(obedient, tmp_pa
     source = """
         import sys, grpc, env_pb2, env_pb2_grpc
         channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
-        requests = [env_pb2.Request(reset={"seed": 1}), env_pb2.Request(step={"action": {"integer": 0}})]
+        Request = env_pb2.Request
+        requests = [Request(reset={"seed": 1}), Request(step={"action": {"integer": 0}})]
         _, reply = env_pb2_grpc.EnvStub(channel).Run(iter(requests))
         print(reply.reward, reply.observation.tensor.dtype, list(reply.observation.tensor.shape))
     """

@@ -1,0 +1,50 @@
+"""Pickles the user's code and data for another process of ours."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+from envpool_mgr._errors import ConfigError, describe_error
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType) and isinstance(obj.__module__, str):
+            _send_by_value_unless_importable(obj.__module__)
+        return super().reducer_override(obj)
+
+
+@functools.lru_cache(maxsize=4096)
+def _send_by_value_unless_importable(name: str) -> None:
+    # cloudpickle knows this only of __main__. It holds too for the user's script as a spawned
+    # worker sees it (__mp_main__), and for a module that was loaded from a path.
+    module = sys.modules.get(name)
+    if name == "__main__" or not str(getattr(module, "__file__", "")).endswith(".py"):
+        return
+    package = name.partition(".")[0]
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    if not any(finder.find_spec(package, None) for finder in finders):
+        cloudpickle.register_pickle_by_value(module)
+
+
+def dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def pickled(option: str, value: object) -> bytes:
+    """As `dumps`, but raises a `ConfigError` that names the option."""
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"{option} cannot be pickled, and another process needs it: {describe_error(error)}. "
+            "Create such objects inside the function, not outside it."
+        ) from error
