@@ -1,0 +1,178 @@
+"""Thousands of mixed faults over several processes: is each survived, and does anything grow?
+
+Run it with `make soak`. The servers are stand-ins that count the steps they are sent, so a lost,
+repeated or misrouted step shows. Exits with 1 unless all faults are survived, no step is wrong
+and nothing grows.
+"""
+
+import argparse
+import fcntl
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from envpool_mgr import FAULT_KEY, Pool, ResilientEnv
+from tests.support import envs, stub
+
+# What is done, and the kinds of fault that may come of it.
+FAULTS = {
+    "server killed": {"crash", "disconnect"},
+    "server frozen": {"timeout"},
+    "server's work hangs": {"timeout"},
+    "client segfaults": {"crash"},
+    "client holds the GIL": {"timeout"},
+    "connection drops": {"disconnect"},
+    "frame repeats": {"stalled"},
+    "NaN": {"bad_data"},
+}
+HOLDERS = 4
+ROUNDS = 10
+ALLOWED_GROWTH = {"memory, MB": 10, "threads": 0, "descriptors": 0, "processes": 0}
+
+
+class Victim(stub.Client):
+    """Its action names the fault to cause."""
+
+    def __init__(self, endpoint, folder):
+        super().__init__(endpoint)
+        self.folder = folder
+        # Raises, and so ends the soak, if another client has this server.
+        self.lock = Path(folder, f"lock-{endpoint.port}").open("w")  # noqa: SIM115
+        fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def reset(self, **kwargs):
+        observation, _ = super().reset(**kwargs)
+        self.server, self.frame = int(observation[0]), 0
+        return observation, {}
+
+    def step(self, action):
+        match action:
+            case "server killed":
+                os.kill(self.server, signal.SIGKILL)
+                self.sock.recv(1)
+            case "server frozen":
+                os.kill(self.server, signal.SIGSTOP)
+                self.sock.recv(1)
+            case "server's work hangs":
+                Path(self.folder, f"hang-{self.server}").touch()
+            case "client segfaults":
+                envs.segfault()
+            case "client holds the GIL":
+                envs.hang_with_gil()
+            case "connection drops":
+                raise ConnectionResetError("dropped")
+        observation, *rest, _ = super().step(0)
+        self.frame += action != "frame repeats"
+        return observation * (np.nan if action == "NaN" else 1), *rest, {"frame": self.frame}
+
+
+def episode(env, fault, at, counts):
+    """Plays one episode, with `fault` at step `at` unless it is None."""
+    last, _ = env.reset()
+    for step in range(1, 6):
+        action = fault if fault and step == at else 0
+        observation, reward, terminated, truncated, info = env.step(action)
+        if FAULT_KEY in info:
+            right = np.array_equal(observation, last) and (reward, terminated) == (0, False)
+            counts["wrong steps"] += not (right and truncated)
+            if action:
+                counts["injected"] += 1
+                counts["survived"] += info[FAULT_KEY] in FAULTS[fault]
+            else:
+                counts["unprovoked time-outs"] += 1
+                counts["wrong steps"] += info[FAULT_KEY] != "timeout"
+            return
+        counts["steps"] += 1
+        counts["wrong steps"] += bool(action) or observation[:2].tolist() != [last[0], step]
+        last = observation
+
+
+def holder(pool, folder, seed, pipe):
+    logging.disable()
+    rng, counts = random.Random(seed), Counter()
+    with ResilientEnv(
+        lambda endpoint: Victim(endpoint, folder),
+        pool=pool,
+        step_timeout=0.5,
+        reset_timeout=1,
+        acquire_timeout=120,
+        tick="frame",
+        fault_budget=None,
+    ) as env:
+        while (target := pipe.recv()) is not None:
+            while counts["injected"] < target:
+                episode(env, rng.choice(list(FAULTS)), rng.randint(2, 5), counts)
+                episode(env, None, 0, counts)
+            pipe.send(counts)
+
+
+def footprint(pool, holders):
+    """The least of several looks, since probes come and go."""
+    pool.wait_ready(120)
+    lasting = [psutil.Process(), *(psutil.Process(holder.pid) for holder in holders)]
+    looks = []
+    for _ in range(20):
+        time.sleep(0.05)
+        looks.append(
+            {
+                "memory, MB": round(sum(p.memory_info().rss for p in lasting) / 1e6),
+                "threads": sum(p.num_threads() for p in lasting),
+                "descriptors": sum(p.num_fds() for p in lasting),
+                "processes": len(lasting[0].children(recursive=True)),
+            }
+        )
+    return {name: min(look[name] for look in looks) for name in looks[0]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=2000)
+    per_round = -(-parser.parse_args().faults // (HOLDERS * ROUNDS))
+    logging.disable()
+    context, started = multiprocessing.get_context("spawn"), time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Pool(stub.backend(folder), size=HOLDERS + 2, log_dir=folder, max_backoff=1) as pool,
+    ):
+        pipes, holders, sizes = [], [], []
+        for seed in range(HOLDERS):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=holder, args=(pool, folder, seed, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            pipes.append(ours)
+            holders.append(process)
+        for number in range(1, ROUNDS + 1):
+            for pipe in pipes:
+                pipe.send(number * per_round)
+            if not all(pipe.poll(120 + 10 * per_round) for pipe in pipes):
+                sys.exit("A holder hangs.")
+            counts = sum((pipe.recv() for pipe in pipes), Counter())
+            sizes.append(footprint(pool, holders))
+            print(f"{counts['injected']:5} faults: {sizes[-1]}", flush=True)
+        for pipe, process in zip(pipes, holders, strict=True):
+            pipe.send(None)
+            process.join(30)
+        restarts = pool.status().restarts
+
+    print(f"\n{time.monotonic() - started:.0f} s, {HOLDERS} holders, {restarts} server restarts")
+    for name in ("injected", "survived", "steps", "wrong steps", "unprovoked time-outs"):
+        print(f"{name:22}{counts[name]}")
+    for name in ALLOWED_GROWTH:
+        print(f"{name:22}{sizes[0][name]} -> {sizes[-1][name]}")
+    grown = any(sizes[-1][name] - sizes[0][name] > most for name, most in ALLOWED_GROWTH.items())
+    sys.exit(bool(grown or counts["wrong steps"] or counts["survived"] != counts["injected"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The package as users install it, away from the checkout and with no extra."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+SOURCES = ["envpool_mgr", "adapters", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_base_install_passes_the_drill(tmp_path, source):
+    env = {**os.environ, "PYTHONPATH": "", "TMPDIR": str(tmp_path)}
+
+    def run(*argv, cwd=tmp_path, check=True):
+        result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=800)
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    copy, python = tmp_path / "copy", tmp_path / "venv/bin/python"
+    copy.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    run(sys.executable, "-m", "venv", "venv")
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--no-deps", copy)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        someone = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*someone, "commit", "-m", "All"]):
+            run("git", *command, cwd=copy)
+        package = f"git+file://{copy}"
+    pins = ["-c", ROOT / "constraints.txt"] if sys.version_info >= (3, 11) else []
+    run(python, "-m", "pip", "install", *pins, package)
+    shutil.rmtree(copy)
+
+    assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")
+    for extra in ("rllib", "sumo"):
+        missing = run(python, "-c", f"import envpool_mgr_adapters.{extra}", check=False)
+        assert f"pip install 'envpool-mgr[{extra}]'" in missing
+    [site] = tmp_path.glob("venv/lib/*/site-packages")
+    for shipped in (
+        "envpool_mgr/py.typed",
+        "envpool_mgr_adapters/py.typed",
+        "envpool_mgr/_rpc/env.proto",
+    ):
+        assert (site / shipped).exists()
