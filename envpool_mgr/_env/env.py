@@ -232,8 +232,7 @@ class ResilientEnv(gym.Env[Any, Any]):
             return
         if worked:
             session.bad_data = 0
-        lease = session.lease
-        if session.is_due() or (lease and not (lease.renew(worked=worked) and not lease.lost)):
+        if session.is_due() or not session.may_keep_lease(worked):
             supply.end_session("recycled")
 
     def _call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:

@@ -88,6 +88,10 @@ class Lane:
             return self._banks[self._turn].get()
         return pickle.loads(self._pickled)
 
+    def close(self) -> None:
+        """Unmaps the memory now. An exception's traceback may keep this object for long."""
+        self._banks = []
+
     def _adopt(self, layout: Layout) -> None:
         size = max(_size(layout), _ALIGN)
         if os.fstat(self._fd).st_size < 2 * size:

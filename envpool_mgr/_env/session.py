@@ -73,6 +73,13 @@ class Session:
             self._measure_at = now + min(10 * (monotonic() - now), _MEMORY_CHECK_SECONDS)
         return self._limits.reached(self.episodes, now - self._born, memory) is not None
 
+    def may_keep_lease(self, worked: bool) -> bool:
+        """Between episodes: tells the pool how the last one went, and asks whether to go on."""
+        lease = self.lease
+        if lease is None:
+            return True
+        return (not self.episodes or lease.renew(worked=worked)) and lease.lost is None
+
     def close(self) -> None:
         """Lets the env clean up if it still can, ends it, and hands back the lease.
 
@@ -88,15 +95,12 @@ class Session:
             if not (self.lease and self.lease.wait_lost(_EXIT_NOTICE_SECONDS)):
                 raise raised.error from raised.error.__cause__
         finally:
-            self.worker.bury()
-            self._hand_back()
+            self.worker.stop()
+            self.drop()
 
     def drop(self) -> None:
         """As `close`, with no clean-up and no waiting."""
-        self.worker.kill()
-        self._hand_back()
-
-    def _hand_back(self) -> None:
+        self.worker.discard()
         if self.lease is None:
             return
         if not self.worker.idle:
@@ -124,6 +128,6 @@ class Session:
         if lease.lost is not None:
             return False
         # A server with room for one client cannot answer the probe until ours has gone.
-        self.worker.bury()
+        self.worker.stop()
         self.worker.idle = False
         return lease.check(patience)

@@ -143,8 +143,9 @@ class Supply:
 
         def bury() -> None:
             try:
-                journal(session.worker.bury(want_stack=not session.worker.idle))
+                journal(session.worker.stop(want_stack=not session.worker.idle))
             finally:
+                session.worker.discard()
                 # Only now: the next holder must not share the server with our client.
                 if lease is not None and faulted.elsewhere:
                     lease.release()
@@ -160,7 +161,7 @@ class Supply:
         self.session = None
         self.source.env_ended(_REASONS.get(fault.kind, "faulted"))
         # In the background, so that the step returns at its deadline.
-        self._burial = threading.Thread(target=bury, name="envpool-burial", daemon=True)
+        self._burial = threading.Thread(target=bury, name="envpool-burial")
         self._burial.start()
         return fault
 

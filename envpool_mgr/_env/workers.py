@@ -49,11 +49,11 @@ class Worker(Protocol):
     def interrupt(self) -> None:
         """From any thread: makes the running operation fail, and every later one."""
 
-    def kill(self) -> None:
-        """Ends the env, with no clean-up. Does not block."""
-
-    def bury(self, *, want_stack: bool = False) -> str:
+    def stop(self, *, want_stack: bool = False) -> str:
         """Ends the env, waits until it is gone, and returns its stack if that can be had."""
+
+    def discard(self) -> None:
+        """Ends the env if it still runs, and frees all that is left. Does not block."""
 
 
 class ProcessWorker:
@@ -99,26 +99,18 @@ class ProcessWorker:
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def kill(self) -> None:
+    def stop(self, *, want_stack: bool = False) -> str:
+        with contextlib.suppress(TimeoutError):  # stuck in the kernel; its keeper will stay
+            self._process.stop(_DUMP_SECONDS if want_stack else 0.0, DUMP_SIGNAL)
+        return os.pread(self._files[2].fileno(), _MAX_STACK_BYTES, 0).decode(errors="replace")
+
+    def discard(self) -> None:
         self._process.end()
-        self._close()
-
-    def bury(self, *, want_stack: bool = False) -> str:
-        try:
-            with contextlib.suppress(TimeoutError):  # stuck in the kernel; its keeper will stay
-                self._process.stop(_DUMP_SECONDS if want_stack else 0.0, DUMP_SIGNAL)
-            if self._files[2].closed:
-                return ""
-            return os.pread(self._files[2].fileno(), _MAX_STACK_BYTES, 0).decode(errors="replace")
-        finally:
-            self._close()
-
-    def _close(self) -> None:
         self.interrupt()
         with self._lock:
             self._socket.close()
-        for file in self._files:
-            file.close()
+        for resource in (self._actions, self._results, *self._files):
+            resource.close()
 
     def _exchange(self, request: bytes | None, timeout: float) -> Any:
         deadline = monotonic() + timeout
@@ -187,13 +179,12 @@ class InlineWorker:
     def interrupt(self) -> None:
         self._interrupted = True
 
-    def kill(self) -> None:
-        self._interrupted = True
-        self._inner = InnerEnv()
-
-    def bury(self, *, want_stack: bool = False) -> str:
+    def stop(self, *, want_stack: bool = False) -> str:
         # There is no process whose end would free the client's sockets, so it has to be asked.
         with contextlib.suppress(Exception):
             self._inner.close()
-        self.kill()
         return ""
+
+    def discard(self) -> None:
+        self._interrupted = True
+        self._inner = InnerEnv()

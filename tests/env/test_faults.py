@@ -1,5 +1,6 @@
 """Faults of the env's own process and data, and the user's bugs."""
 
+import gc
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ import traceback
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -59,6 +61,20 @@ def test_a_fault_truncates_one_episode_and_the_next_reset_works(
     [line] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert kind in line
     assert "\n" not in line
+
+
+def test_faults_leave_no_descriptors_for_the_collector(make_env):
+    env, counts = make_env(Puppet), set()
+    gc.disable()
+    try:
+        for _ in range(3):
+            env.reset()
+            env.step(0)
+            counts.add(psutil.Process().num_fds())
+            env.step(segfault)
+    finally:
+        gc.enable()
+    assert max(counts) == min(counts)
 
 
 def test_a_late_reply_is_discarded_and_its_step_is_not_sent_again(make_env, tmp_path):

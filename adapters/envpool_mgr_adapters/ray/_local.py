@@ -38,7 +38,7 @@ def local_ray(**options: Any) -> Iterator[None]:
         with needs_extra("ray"):
             import ray
             from ray._private import ray_constants
-            from ray._raylet import AuthenticationTokenLoader
+            from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray has read the variable already if it was imported before.
         ray_constants.ENABLE_RAY_CLUSTER = False
