@@ -109,8 +109,10 @@ class ProcessWorker:
         self.interrupt()
         with self._lock:
             self._socket.close()
-        for resource in (self._actions, self._results, *self._files):
-            resource.close()
+        self._actions.close()
+        self._results.close()
+        for file in self._files:
+            file.close()
 
     def _exchange(self, request: bytes | None, timeout: float) -> Any:
         deadline = monotonic() + timeout
