@@ -16,6 +16,7 @@ from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error,
 from envpool_mgr._env import deadlines
 from envpool_mgr._env.faults import Faulted, Raised
 from envpool_mgr._env.observations import compile_check
+from envpool_mgr._env.old_gym import as_gymnasium
 from envpool_mgr._env.recipe import Description, Recipe
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
 
@@ -51,9 +52,9 @@ class InnerEnv:
             env = self._factory() if endpoint is None else self._factory(endpoint)
         finally:
             deadlines.building.reset(token)
-        if not isinstance(env, gym.Env):
-            raise ConfigError(f"factory must return a gymnasium.Env; got {env!r}.")
-        self._env = env
+        self._env = env = as_gymnasium(env)
+        if self._tick is None and env.has_wrapper_attr("envpool_tick"):
+            self._tick = env.get_wrapper_attr("envpool_tick")
         for name, value in attributes.items():
             env.set_wrapper_attr(name, value)
         description = Description.of(env)

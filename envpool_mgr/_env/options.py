@@ -15,6 +15,7 @@ from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._env.deadlines import Deadlines
 from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.old_gym import as_metadata, as_space
 from envpool_mgr._env.recipe import Description, Factory, Recipe, Tick, checked_factory
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.log_dir import checked_path
@@ -124,7 +125,7 @@ class EnvPlan:
         return Description(
             found[0],
             found[1],
-            metadata if isinstance(metadata, dict) else gym.Env.metadata,
+            as_metadata(metadata),
             mode if isinstance(mode, str) else None,
         )
 
@@ -138,9 +139,10 @@ def _unknown(option: str) -> TypeError:
 
 
 def _space(option: str, value: object) -> gym.Space[Any] | None:
-    if value is None or isinstance(value, gym.Space):
-        return value
-    raise ConfigError(f"{option} must be a gymnasium.Space; got {value!r}.")
+    space = as_space(value)
+    if space is None and value is not None:
+        raise ConfigError(f"{option} must be a gymnasium.Space; got {value!r}.")
+    return space
 
 
 def _function_of(option: str, value: Any, wanted: str) -> Callable[[Any], Any] | None:

@@ -17,7 +17,7 @@ from envpool_mgr._backends.probes import accepts
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._pickling import pickled
 
-Factory = str | Callable[..., gym.Env[Any, Any]]
+Factory = str | Callable[..., Any]
 Tick = str | Callable[[dict[str, Any]], Any]
 
 
@@ -63,7 +63,7 @@ class Recipe:
         return hashlib.sha256(data).hexdigest()
 
 
-def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., gym.Env[Any, Any]]:
+def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., Any]:
     """A callable for `factory`. Raises `ConfigError` if it takes the wrong arguments."""
     if isinstance(factory, str):
         if pooled:

@@ -19,6 +19,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import check_exposure, is_authorized
+from envpool_mgr._env.old_gym import as_gymnasium
 from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.spaces import write_space
@@ -73,9 +74,7 @@ class EnvServer:
         self._room = threading.BoundedSemaphore(max_streams)
         self._idle: queue.LifoQueue[AnyEnv] = queue.LifoQueue()
         self._sent_as_text: set[type] = set()
-        env = factory()
-        if not isinstance(env, gym.Env):
-            raise ConfigError(f"The factory must return a gymnasium.Env; got {env!r}.")
+        env = as_gymnasium(factory())
         self._description = self._describe(env)
         self._idle.put(env)
 
@@ -159,7 +158,7 @@ class EnvServer:
         try:
             return self._idle.get_nowait()
         except queue.Empty:
-            return self._factory()
+            return as_gymnasium(self._factory())
 
     def _run(self, env: AnyEnv, operation: str, argument: Any, reply: Any) -> None:
         info: dict[str, Any] = {}
