@@ -72,6 +72,8 @@ class RecycleLimits:
 
     @classmethod
     def checked(cls, episodes: Any, age: Any, memory: Any) -> RecycleLimits:
+        # None asks for the backend's default, so infinity is how to switch that off.
+        episodes, age, memory = (None if x == math.inf else x for x in (episodes, age, memory))
         if isinstance(memory, float) and memory.is_integer():
             memory = int(memory)  # 8e9 is how people write it
         return cls(

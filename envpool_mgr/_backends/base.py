@@ -66,7 +66,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def probe(self, instance: Instance, timeout: float) -> None:
-        """Raises unless the instance is healthy. It must not advance the simulation."""
+        """Raises unless the instance is healthy. It must not advance the simulation.
+
+        `ConfigError` says that no restart will help, so a pool that has never worked gives up.
+        """
 
     @abc.abstractmethod
     def stop(self, instance: Instance, grace: float) -> None:

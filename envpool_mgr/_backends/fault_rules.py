@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import pickle
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,10 @@ _CONNECTION_ERRORS = {
 # These only wrap the real cause, which they keep in `reason`.
 _WRAPPERS = {("urllib", "URLError"), ("urllib3", "MaxRetryError")}
 _UNREACHABLE = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+# CARLA's client raises a plain RuntimeError for everything, so only the text can tell.
+_CARLA_LOST = re.compile(
+    r"time-out of \d+ms while waiting for the simulator|failed to connect to newly created map"
+)
 _GRPC_CODES = {"UNAVAILABLE", "DEADLINE_EXCEEDED"}
 
 
@@ -35,6 +40,8 @@ def is_connection_error(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     if isinstance(error, OSError) and error.errno in _UNREACHABLE:
+        return True
+    if isinstance(error, RuntimeError) and _CARLA_LOST.search(str(error)):
         return True
     for kind in type(error).__mro__:
         package, name = str(kind.__module__).partition(".")[0], kind.__name__

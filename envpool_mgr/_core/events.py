@@ -64,6 +64,8 @@ class Failed:
     detail: str
     # The instance can never pass, so there is no point in probing it again.
     final: bool = False
+    # Nor can any other instance in this slot, until somebody mends the set-up.
+    misconfigured: bool = False
 
 
 @dataclass(slots=True)

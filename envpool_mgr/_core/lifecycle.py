@@ -72,6 +72,7 @@ class Lifecycle:
         elif isinstance(work, Prepare):
             self.restart(slot, "start_failed", f"failed its prepare hook: {event.detail}")
         elif isinstance(work, Start) or (event.final and slot.state == "starting"):
+            slot.misconfigured = event.misconfigured
             self.restart(slot, "start_failed", f"could not start: {event.detail}")
         else:
             self._missed(slot, event.detail)
@@ -206,9 +207,12 @@ class Lifecycle:
         self.last_failure, self.last_log_tail = f"slot {slot.index} {detail}", log_tail
 
     def _is_hopeless(self, slot: Slot) -> bool:
-        if self._has_worked or self._rules.attached or slot.failures < HOPELESS_STARTS:
+        if self._has_worked:
             return False
-        return all(other.failures for other in self.slots)
+        if self._rules.attached:
+            return all(other.misconfigured for other in self.slots)
+        tried_enough = slot.misconfigured or slot.failures >= HOPELESS_STARTS
+        return tried_enough and all(other.failures for other in self.slots)
 
     def _stop(self, slot: Slot, how: type[Work], detail: str) -> None:
         self._agenda.cancel(("start", slot.index))

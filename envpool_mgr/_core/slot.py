@@ -33,6 +33,7 @@ class Slot:
     doubted: bool = False
     # Failures in a row, which set the backoff.
     failures: int = 0
+    misconfigured: bool = False
     failed_at: float | None = None
     last_failure: str | None = None
 

@@ -12,7 +12,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.process import Exit, tree_memory
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.rules import Rules
-from envpool_mgr._errors import describe_error, printable
+from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._observe.log_dir import LogDir
 
 # A thread cannot be cancelled, so a probe or hook that never returns must not be called for ever.
@@ -63,9 +63,10 @@ class Instances:
             if error is None:
                 self._post(events.Succeeded(work.slot, work.number))
             else:
-                final = isinstance(error, StartFailed)
-                detail = str(error) if final else describe_error(error)
-                self._post(events.Failed(work.slot, work.number, printable(detail), final))
+                final = isinstance(error, StartFailed | ConfigError)
+                detail = printable(str(error).rstrip(".")) if final else describe_error(error)
+                misconfigured = isinstance(error, ConfigError)
+                self._post(events.Failed(work.slot, work.number, detail, final, misconfigured))
 
         _in_thread(lambda: self._do(work, life), report)
 

@@ -12,3 +12,16 @@ def ray():
         yield
         started = set(psutil.Process().children(recursive=True)) - before
     until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)
+
+
+@pytest.fixture
+def build(ray, make_pool):
+    algorithms = []
+
+    def build(config):
+        algorithms.append(config.build_algo())
+        return algorithms[-1]
+
+    yield build
+    for algorithm in algorithms:
+        algorithm.stop()

@@ -28,19 +28,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 OPTIONS = {"step_timeout": 2, "fault_budget": None}
 
 
-@pytest.fixture
-def build(ray, make_pool):
-    algorithms = []
-
-    def build(config):
-        algorithms.append(config.build_algo())
-        return algorithms[-1]
-
-    yield build
-    for algorithm in algorithms:
-        algorithm.stop()
-
-
 def guard(config, pool, callback):
     if callback:
         return configure(config.callbacks(UsersCallback), stub.Saboteur, pool=pool, **OPTIONS)
