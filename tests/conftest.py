@@ -1,4 +1,5 @@
 import gc
+import os
 
 import psutil
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
 from tests.support import is_alive, stub, until
+
+# Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,4 +1,4 @@
-"""The probe and the backend for servers of env.proto."""
+"""The backend that launches `serve-env`."""
 
 from __future__ import annotations
 
@@ -7,31 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
 from envpool_mgr._backends.command import Command, Word
-from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.probes import Probe
 from envpool_mgr._errors import ConfigError
-from envpool_mgr._rpc.channels import open_channel
-
-
-class GrpcProbe(Probe):
-    """Passes if the standard gRPC health service says SERVING for `service`."""
-
-    def __init__(self, service: str = "") -> None:
-        self.service = service
-
-    def check(self, endpoint: Endpoint, timeout: float) -> None:
-        request = health_pb2.HealthCheckRequest(service=self.service)
-        try:
-            with open_channel(endpoint) as channel:
-                status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=timeout).status
-        except grpc.RpcError as error:
-            raise ConnectionError(f"the health check gave {error.code().name}") from None
-        if status != health_pb2.HealthCheckResponse.SERVING:
-            raise ConnectionError("the health service does not say SERVING")
+from envpool_mgr._rpc.probe import GrpcProbe
 
 
 class GrpcServer(Command):

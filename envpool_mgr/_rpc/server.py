@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import queue
 import threading
@@ -31,26 +30,6 @@ AnyEnv = gym.Env[Any, Any]
 # A stream that its client has just cancelled may not have been cleared away yet.
 _ROOM_SECONDS = 2.0
 _SPARE_THREADS = 16
-
-
-def load_factory(target: str, **kwargs: Any) -> Callable[[], AnyEnv]:
-    """The factory for a Gymnasium id, `module:id` or `module:factory`."""
-    module_name, _, name = target.rpartition(":")
-    if module_name:
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"Cannot import {module_name!r} for {target!r}: {error}.") from None
-        if callable(factory := getattr(module, name, None)):
-            return lambda: factory(**kwargs)
-
-    def make() -> AnyEnv:
-        try:
-            return gym.make(name, **kwargs)
-        except gym.error.Error as error:
-            raise ConfigError(f"{target!r} is no Gymnasium id or module:factory. {error}") from None
-
-    return make
 
 
 class EnvServer:

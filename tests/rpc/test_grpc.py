@@ -1,5 +1,4 @@
 import contextlib
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,7 +22,6 @@ from envpool_mgr import (
     GrpcProbe,
     GrpcServer,
     RemoteEnvError,
-    ResilientEnv,
 )
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.channels import open_channel
@@ -222,20 +220,25 @@ def test_pooled_servers_are_killed_and_frozen(make_pool, make_env, isolation):
     assert env.step(0)[1:] == (1.0, False, False, {})
 
 
-def test_a_fork_can_use_the_pool_while_its_parent_probes_with_grpc(make_pool):
-    pool = make_pool(GrpcServer("CartPole-v1"), size=2, probe_interval=0.005)
+def test_forks_can_use_grpc_while_their_parent_probes_it(tmp_path):
+    source = """
+        import multiprocessing
+        from envpool_mgr import GrpcEnv, GrpcServer, Pool, ResilientEnv
 
-    def play_briefly():
-        with ResilientEnv(GrpcEnv, pool=pool) as env:
-            env.reset()
+        def play():
+            with ResilientEnv(GrpcEnv, pool=pool, isolation="none") as env:
+                env.reset()
 
-    for _ in range(5):
-        fork = multiprocessing.get_context("fork").Process(target=play_briefly)
-        fork.start()
-        fork.join(30)
-        fork.kill()
-        assert fork.exitcode == 0
-    assert pool.status().restarts == 0
+        with Pool(GrpcServer("CartPole-v1"), size=2, probe_interval=0.001) as pool:
+            pool.wait_ready()
+            for _ in range(30):
+                fork = multiprocessing.get_context("fork").Process(target=play, daemon=True)
+                fork.start()
+                fork.join(30)
+                assert fork.exitcode == 0
+            print(pool.status().restarts)
+    """
+    assert output_of(tmp_path, source) == "0\n"
 
 
 def test_the_backend_finds_a_module_beside_the_users_script(tmp_path):

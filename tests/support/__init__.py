@@ -62,6 +62,13 @@ def scrape(url):
     return total
 
 
+def users_environment(**variables):
+    """Ours, with the test helpers importable and gRPC as a user has it."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    inherited = {k: v for k, v in os.environ.items() if k != "GRPC_ENABLE_FORK_SUPPORT"}
+    return {**inherited, "PYTHONPATH": path, **variables}
+
+
 @contextlib.contextmanager
 def script(folder, source, *args, **popen):
     """Runs `source` as a user's script in `folder`, and kills it if it is still there after."""
@@ -71,7 +78,7 @@ def script(folder, source, *args, **popen):
         "stdin": subprocess.PIPE,
         "stdout": subprocess.PIPE,
         "text": True,
-        "env": {**os.environ, "PYTHONPATH": str(ROOT)},
+        "env": users_environment(),
         **popen,
     }
     with subprocess.Popen([sys.executable, "-u", path, *map(str, args)], **options) as process:
