@@ -4,20 +4,42 @@ from __future__ import annotations
 
 import functools
 import io
+import pickle
 import sys
 import types
+import weakref
 from typing import Any
 
 import cloudpickle
 
 from envpool_mgr._errors import ConfigError, describe_error
 
+# Classes that this process has whole.
+_known: weakref.WeakSet[type] = weakref.WeakSet()
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType) and isinstance(obj.__module__, str):
             _send_by_value_unless_importable(obj.__module__)
+        if isinstance(obj, type):
+            _known.add(obj)
         return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(_fill_once, found) if name == "_class_setstate" else found
+
+
+def _fill_once(fill: Any, kind: type, state: Any) -> type:
+    # A class that was sent by value comes back as the same class, and cloudpickle would then
+    # overwrite its attributes and methods with the other process's copies.
+    if kind not in _known:
+        fill(kind, state)
+        _known.add(kind)
+    return kind
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,6 +59,10 @@ def dumps(value: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
+
+
+def loads(data: bytes | bytearray) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 def pickled(option: str, value: object) -> bytes:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import errno
-import pickle
 import re
 from collections.abc import Callable
 from typing import Any
 
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._errors import ConfigError
-from envpool_mgr._pickling import pickled
+from envpool_mgr._pickling import loads, pickled
 
 # By top-level package and class name, so that none of them has to be imported.
 _CONNECTION_ERRORS = {
@@ -75,4 +74,4 @@ def dump_rule(rule: Any) -> bytes:
 
 
 def load_rule(data: bytes) -> Callable[[BaseException], bool]:
-    return as_predicate(pickle.loads(data))
+    return as_predicate(loads(data))

@@ -18,6 +18,7 @@ import time
 
 TAIL_BYTES = 2000
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -190,6 +191,8 @@ def _watch(control: int, wake: int, owner: int, pid: int, output: _Output | None
 
 def main(control: int) -> None:
     os.set_inheritable(control, False)
+    # Whoever kills every process named python must not take us along with the owner.
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, b"envpool-keeper", 0, 0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # even a frozen keeper must do its job
     order = receive(control)

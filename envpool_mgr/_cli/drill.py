@@ -165,9 +165,11 @@ def drill(
             if not player.is_alive():
                 each.close()
         console.print(_summary(pool, results))
-    for error in errors:
-        console.print(harmless(f"An env raised {describe_error(error)}"))
     passed = not errors and sum(result.survived for result in results) == faults
+    if pool.log_dir.exists():
+        console.print(f"Logs:             {pool.log_dir}")
+    if not passed:
+        console.print(harmless(_diagnosis(errors, envs, pool)))
     console.print("PASSED" if passed else "FAILED", style="green" if passed else "red")
     raise typer.Exit(0 if passed else 1)
 
@@ -187,6 +189,17 @@ def _summary(pool: Pool, results: list[_Result]) -> str:
         f"Recovery, env:    {spread([result.resumed for result in results])}\n"
         f"Recovery, server: {spread([result.replaced for result in results])}\n"
         f"Uptime:           {status.uptime:.1%}, the first start included\n"
-        f"Episodes:         {sum(episodes.values())}, of which {episodes['fault']} were cut\n"
-        f"Logs:             {pool.log_dir}"
+        f"Episodes:         {sum(episodes.values())}, of which {episodes['fault']} were cut"
     )
+
+
+def _diagnosis(errors: list[Exception], envs: list[ResilientEnv], pool: Pool) -> str:
+    if errors:
+        cause = errors[0].__cause__  # the traceback from the server
+        return f"An env raised {describe_error(errors[0])}{cause or ''}"
+    lines = [f"Last fault: {fault}." for env in envs if (fault := env.last_fault)][:1]
+    if any(env.last_fault and env.last_fault.kind == "timeout" for env in envs):
+        lines.append("If the env is merely slow, raise --step-timeout and --reset-timeout.")
+    if failure := pool.status().last_failure:
+        lines.append(f"Last failure: {failure}.")
+    return "\n".join(lines)

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
+from envpool_mgr._env.recipe import make_named
 from envpool_mgr._rpc import schema
-from envpool_mgr._rpc.server import EnvServer, load_factory
+from envpool_mgr._rpc.server import EnvServer
 
 EnvArgument = Annotated[
     str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:factory.")
@@ -38,7 +39,7 @@ def serve_env(
     logging.basicConfig(format="%(asctime)s %(message)s")
     sys.path.insert(0, os.getcwd())
     server = EnvServer(
-        load_factory(env, **({"render_mode": render_mode} if render_mode else {})),
+        lambda: make_named(env, **({"render_mode": render_mode} if render_mode else {})),
         host=host,
         port=port,
         token=os.environ.get(schema.TOKEN_VARIABLE),

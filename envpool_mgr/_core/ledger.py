@@ -29,6 +29,12 @@ class Ledger:
     def tickets_of(self, holder: int) -> list[Ticket]:
         return list(self._by_holder.get(holder, ()))
 
+    def free_seats(self, without: Slot) -> int:
+        """How many more leases the other slots could take, beyond those that are waited for."""
+        seats = sum((self._capacity - load) * len(slots) for load, slots in self._offers.items())
+        own = self._capacity - self._offered_at.get(without, self._capacity)
+        return seats - own - len(self.waiters)
+
     def enqueue(self, ticket: Ticket, label: str) -> None:
         self.waiters[ticket] = (label, self._agenda.now)
         self._by_holder.setdefault(ticket.holder, {})[ticket] = None

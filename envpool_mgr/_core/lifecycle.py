@@ -42,6 +42,7 @@ class Lifecycle:
         self._starting: set[Slot] = set()
         self._recycling: set[Slot] = set()
         self._has_worked = False
+        self._told_of_crowding = False
         self._ending = False
 
     def start_queued(self) -> None:
@@ -52,7 +53,10 @@ class Lifecycle:
             slot.generation += 1
             slot.launched_at = self._agenda.now
             slot.last_miss, slot.doubted, slot.episodes, slot.memory = "", False, 0, 0
-            slot.limits = self._rules.recycle.staggered(self._rng)
+            slot.has_stayers = False
+            if self._rules.recycle:  # the same in every run, since a new instance shows in results
+                rng = random.Random(f"{slot.index} {slot.generation}")
+                slot.limits = self._rules.recycle.staggered(rng)
             self._enter(slot, "starting")
             self._set_start_deadline(slot)
             self._issue(slot, Start)
@@ -82,7 +86,8 @@ class Lifecycle:
         if event.generation != slot.generation:
             return
         if slot.state == "starting":
-            self.restart(slot, "start_failed", event.detail, event.log_tail)
+            hint = " (a server must stay in the foreground)" if event.clean else ""
+            self.restart(slot, "start_failed", event.detail + hint, event.log_tail)
         elif slot.state in ("ready", "suspect"):
             # A single-use server leaves with its client, often before the lease is back.
             used = self._rules.single_use and event.clean and bool(slot.leases)
@@ -109,7 +114,8 @@ class Lifecycle:
         """To be called between episodes. At most a quarter of the pool is away for this."""
         if not slot.draining and len(self._recycling) < max(1, self._rules.size // 4):
             age = self._agenda.now - slot.launched_at
-            slot.draining = slot.limits.reached(slot.episodes, age, slot.memory)
+            due = slot.limits.reached(slot.episodes, age, slot.memory)
+            slot.draining = due if due and self._can_drain(slot) else None
         if slot.draining:
             self._recycling.add(slot)
             self._ledger.review(slot)
@@ -144,6 +150,21 @@ class Lifecycle:
                 self._enter(slot, "stopped")
             elif slot.state != "stopping":
                 self._stop(slot, Stop if slot.state == "ready" else Kill, detail)
+
+    def _can_drain(self, slot: Slot) -> bool:
+        # Envs that share an instance often share a thread. If the first to leave had to wait for
+        # a seat, the others would never come to their turn.
+        movers = len(slot.leases) if slot.has_stayers else 0
+        if movers <= 1 or self._ledger.free_seats(without=slot) >= movers:
+            return True
+        if not self._told_of_crowding:
+            self._told_of_crowding = True
+            message = (
+                f"Pool {self._rules.name!r} cannot recycle slot {slot.index}: its {movers} holders "
+                "have nowhere to go. Add a spare instance."
+            )
+            self._agenda.emit(commands.Announce("warning", message))
+        return False
 
     def _succeeded(self, slot: Slot, work: Work) -> None:
         if isinstance(work, Stop | Kill):

@@ -12,7 +12,7 @@ from envpool_mgr._core.commands import Announce, Command, Refuse
 from envpool_mgr._core.events import Event, Ticket
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.lifecycle import Lifecycle
-from envpool_mgr._core.rules import Rules
+from envpool_mgr._core.rules import LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._core.slot import Slot
 
 _HOLDERS_NAMED = 8
@@ -43,6 +43,8 @@ class Machine:
         self._lifecycle.start_queued()
         while (slot := self.ledger.grant_next()) is not None:
             self._lifecycle.usage_changed(slot)
+        if self.ledger.waiters and not self._agenda.is_set("long wait"):
+            self._agenda.after("long wait", LONG_WAIT_SECONDS, self._warn_of_wait)
         commands, self._agenda.commands = self._agenda.commands, []
         return commands
 
@@ -79,6 +81,7 @@ class Machine:
                 self._released(event)
             case events.EpisodeEnded(ticket, worked):
                 if (slot := self.ledger.leases.get(ticket)) is not None:
+                    slot.has_stayers = True
                     self._count_episode(slot, worked)
                     self._lifecycle.recycle_if_due(slot)
             case events.Succeeded() | events.Failed():
@@ -116,6 +119,18 @@ class Machine:
 
             self.ledger.enqueue(ticket, event.label)
             self._agenda.after(ticket, event.timeout, expired)
+
+    def _warn_of_wait(self) -> None:
+        if not self.ledger.waiters:
+            return
+        label, since = next(iter(self.ledger.waiters.values()))
+        waited = self._agenda.now - since
+        delay = LONG_WAIT_SECONDS - waited
+        if delay <= 0.001:
+            delay = WARN_EVERY_SECONDS
+            message = f"Pool {self.rules.name!r} has kept {label} waiting for {waited:.0f} s"
+            self._agenda.emit(Announce("warning", f"{message} {self.summary()}"))
+        self._agenda.after("long wait", delay, self._warn_of_wait)
 
     def _refuse(self, ticket: Ticket, message: str) -> None:
         self.ledger.remove(ticket)

@@ -13,6 +13,10 @@ STABLE_SECONDS = 60.0
 # A slot that is down for this long is worth a warning, which repeats at the second interval.
 WARN_AFTER_SECONDS = 5.0
 WARN_EVERY_SECONDS = 60.0
+# So is a request that has waited this long.
+LONG_WAIT_SECONDS = 15.0
+# A slot that has failed again and again is not counted as back until it has been up this long.
+PROBATION_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from envpool_mgr._core.agenda import Agenda
 from envpool_mgr._core.commands import Announce
-from envpool_mgr._core.rules import WARN_AFTER_SECONDS, WARN_EVERY_SECONDS, Rules
+from envpool_mgr._core.rules import PROBATION_SECONDS, WARN_AFTER_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._core.slot import Slot
+
+_LOOK_AGAIN = 1.0
 
 
 class Shortage:
@@ -18,51 +20,70 @@ class Shortage:
         self._agenda = agenda
         self._give_up = give_up
         self._down: dict[Slot, float] = {}
-        self._warned = False
+        self._on_probation: set[Slot] = set()
+        # How many were down at the last warning. Only more than that is news.
+        self._warned_of = 0
 
     def went_down(self, slot: Slot) -> None:
-        if slot in self._down:
-            return
-        self._down[slot] = self._agenda.now
-        if not self._agenda.is_set("news"):
+        self._agenda.cancel(("probation", slot))
+        self._down[slot] = self._down.get(slot, self._agenda.now)
+        self._on_probation.discard(slot)
+        if not (self._agenda.is_set("news") or len(self._down) <= self._warned_of):
             self._agenda.after("news", WARN_AFTER_SECONDS, self._warn)
-        if self._too_few() and not self._agenda.is_set("grace"):
+        if self._too_few(len(self._down)) and not self._agenda.is_set("grace"):
             self._agenda.after("grace", self._rules.min_ready_grace, self._grace_ended)
 
     def came_up(self, slot: Slot) -> None:
-        self._down.pop(slot, None)
-        if not self._too_few():
-            self._agenda.cancel("grace")
-        if not self._down:
-            self.silence()
-            if self._warned:
-                self._warned = False
-                self._agenda.emit(Announce("info", f"Pool {self._rules.name!r} is whole again."))
+        if slot not in self._down or slot in self._on_probation:
+            return
+        if slot.failures <= 1:
+            self._forget(slot)
+        else:
+            # In a crash loop it is up for moments, which must not set the clocks back.
+            self._on_probation.add(slot)
+            self._agenda.after(("probation", slot), PROBATION_SECONDS, lambda: self._forget(slot))
 
     def silence(self) -> None:
         for key in ("news", "reminder", "grace"):
             self._agenda.cancel(key)
 
-    def _too_few(self) -> bool:
-        return self._rules.size - len(self._down) < self._rules.min_ready
+    def _forget(self, slot: Slot) -> None:
+        del self._down[slot]
+        self._on_probation.discard(slot)
+        if not self._too_few(len(self._down)):
+            self._agenda.cancel("grace")
+        if not self._down:
+            self.silence()
+            if self._warned_of:
+                self._agenda.emit(Announce("info", f"Pool {self._rules.name!r} is whole again."))
+        self._warned_of = min(self._warned_of, len(self._down))
+
+    def _too_few(self, down: int) -> bool:
+        return self._rules.size - down < self._rules.min_ready
+
+    def _really_down(self) -> list[Slot]:
+        return [slot for slot in self._down if slot not in self._on_probation]
 
     def _warn(self) -> None:
-        slot, since = next(iter(self._down.items()))
-        lasted = self._agenda.now - since
+        down = self._really_down()
+        lasted = self._agenda.now - self._down[down[0]] if down else 0.0
         if lasted < WARN_AFTER_SECONDS - 0.001:  # the slot that set the timer is back
-            self._agenda.after("news", WARN_AFTER_SECONDS - lasted, self._warn)
+            self._agenda.after("news", min(WARN_AFTER_SECONDS - lasted, _LOOK_AGAIN), self._warn)
             return
-        self._warned = True
+        self._warned_of = len(self._down)
         message = (
-            f"Pool {self._rules.name!r} is degraded: {len(self._down)} of {self._rules.size} "
-            f"instances are down. Slot {slot.index}, down for {lasted:.0f} s, {slot.last_failure}."
+            f"Pool {self._rules.name!r} is degraded: {len(down)} of {self._rules.size} instances "
+            f"are down. Slot {down[0].index}, down for {lasted:.0f} s, {down[0].last_failure}."
         )
         self._agenda.emit(Announce("warning", message))
         self._agenda.after("reminder", WARN_EVERY_SECONDS, self._warn)
 
     def _grace_ended(self) -> None:
-        rules = self._rules
+        rules, down = self._rules, len(self._really_down())
+        if not self._too_few(down):
+            self._agenda.after("grace", _LOOK_AGAIN, self._grace_ended)
+            return
         self._give_up(
-            f"only {rules.size - len(self._down)} of {rules.size} instances were up after "
+            f"only {rules.size - down} of {rules.size} instances were up after "
             f"min_ready_grace={rules.min_ready_grace:g} s, fewer than min_ready={rules.min_ready}"
         )

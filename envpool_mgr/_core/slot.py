@@ -40,6 +40,8 @@ class Slot:
     limits: RecycleLimits = field(default_factory=RecycleLimits)
     episodes: int = 0
     memory: int = 0
+    # Its holders keep their leases from one episode to the next.
+    has_stayers: bool = False
     # Why it will be recycled as soon as its leases are back.
     draining: str | None = None
 

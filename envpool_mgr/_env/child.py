@@ -20,7 +20,7 @@ from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import Warned, dump_error
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._forks import private
-from envpool_mgr._pickling import dumps
+from envpool_mgr._pickling import dumps, loads
 
 # Writes every thread's stack and ends the process, even while native code holds the GIL.
 DUMP_SIGNAL = signal.SIGUSR2
@@ -58,7 +58,7 @@ class _Child:
     def _run(self, request: bytes | bytearray | None) -> tuple[str, Any] | None:
         if request is None:
             return self._send_step(self._inner.step(self._actions.get(None)))
-        operation, args = pickle.loads(request)
+        operation, args = loads(request)
         if operation == "step":
             return self._send_step(self._inner.step(self._actions.get(*args)))
         if operation == "reset":

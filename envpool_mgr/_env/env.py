@@ -6,7 +6,7 @@ import math
 import numbers
 import weakref
 from time import monotonic
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -78,7 +78,11 @@ class ResilientEnv(gym.Env[Any, Any]):
         if isinstance(factory, EnvPlan) and options:
             raise ConfigError("An EnvPlan already holds its options.")
         self._plan = factory if isinstance(factory, EnvPlan) else EnvPlan(factory, options)
-        self._budget = FaultBudget(self._plan.fault_budget, self._plan.fault_window)
+        self._budget, self._reset_budget = (
+            FaultBudget(things, self._plan.fault_budget, self._plan.fault_window)
+            for things in ("episodes", "resets")
+        )
+        self._has_met_env = False
         self._begin(Supply(self._plan))
         after_fork(self, ResilientEnv._leave_to_parent)
         try:
@@ -96,27 +100,30 @@ class ResilientEnv(gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Begins an episode, on another instance if need be. Blocks for up to `acquire_timeout`.
+        """Begins an episode, on another instance if need be, trying for `acquire_timeout`.
 
         Raises `PoolUnavailable`, `FaultBudgetExceeded`, `PoisonInput`, or the env's own bug.
         """
         super().reset(seed=seed)
         supply, started = self._supply, monotonic()
         self._end_episode()
-        self._budget.check(self._plan.name, supply.last_fault)
+        earlier = supply.last_fault
+        for budget in (self._budget, self._reset_budget):
+            budget.check(self._plan.name, earlier)
         supply.seeds.next_reset(seed)
         reset = Reset(seed, options, supply.seeds, self._plan.reset_timeout)
-        was_built = supply.built
         try:
-            step = supply.with_failover("reset", reset.attempt, after_fault=reset.check)
+            step = supply.with_failover("reset", reset.attempt, after_fault=reset.check, what=reset)
         finally:
             self._counts.calls["reset"].observe(monotonic() - started)
         assert supply.session is not None
         self._running = supply.session
-        self._running.episodes += 1
+        self._running.episode_began(supply.seeds)
+        self._reset_budget.record(faulted=supply.last_fault is not earlier)
         supply.episode += 1
-        if was_built is None and supply.built is not None:
-            # The spaces were known without an env, so this is the first that we hear of these.
+        if not self._has_met_env and supply.built is not None:
+            # If the spaces were known without an env, this is the first that we hear of these.
+            self._has_met_env = True
             self.metadata = {**self.metadata, **supply.built.metadata}
             self.render_mode = supply.built.render_mode
         return step[0], step[4]
@@ -205,6 +212,9 @@ class ResilientEnv(gym.Env[Any, Any]):
             self._servers.pop().close()
         self._supply.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A ResilientEnv cannot be copied. Pass on a function that builds one.")
+
     def _begin(self, supply: Supply) -> None:
         self._supply = supply
         self._finalizer = weakref.finalize(self, supply.drop)
@@ -217,6 +227,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         """A forked copy gets an env of its own at its next `reset`."""
         self._finalizer.detach()
         inherited, supply = self._supply, Supply(self._plan)
+        _inherited.append(inherited)  # freeing an env here would run its destructors
         supply.description, supply.attributes = inherited.description, inherited.attributes
         self._begin(supply)
 
@@ -224,7 +235,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         supply = self._supply
         worked = self._running is not None and supply.step > 0
         if worked:
-            self._budget.episode_ended(faulted=False)
+            self._budget.record(faulted=False)
         self._running = self._owed = None
         supply.step = 0
         supply.actions.clear()
@@ -264,7 +275,7 @@ class ResilientEnv(gym.Env[Any, Any]):
     def _cut(self, session: Session, faulted: Faulted, operation: str) -> tuple[Fault, Any]:
         observation = session.worker.last_observation()
         self._running = None
-        self._budget.episode_ended(faulted=True)
+        self._budget.record(faulted=True)
         self._counts.episodes["fault"] += 1
         return self._supply.report(faulted, operation), observation
 
@@ -292,3 +303,4 @@ class ResilientEnv(gym.Env[Any, Any]):
 
 
 _LOST = object()
+_inherited: list[Supply] = []

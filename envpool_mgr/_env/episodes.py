@@ -37,13 +37,16 @@ class Seeds:
 
 
 class FaultBudget:
-    def __init__(self, share: float | None, window: int) -> None:
+    """How many of the recent episodes, or resets, may fault."""
+
+    def __init__(self, things: str, share: float | None, window: int) -> None:
+        self._things = things
         self._share = share
         self._window = window
         self._recent: deque[bool] = deque()
         self._faulted = 0
 
-    def episode_ended(self, *, faulted: bool) -> None:
+    def record(self, *, faulted: bool) -> None:
         self._recent.append(faulted)
         self._faulted += faulted
         if len(self._recent) > self._window:
@@ -52,7 +55,7 @@ class FaultBudget:
     def check(self, name: str, last: Fault | None) -> None:
         if self._share is not None and self._faulted > self._share * self._window + 1e-9:
             raise FaultBudgetExceeded(
-                f"{self._faulted} of the last {len(self._recent)} episodes of {name!r} faulted, "
-                f"more than fault_budget={self._share:g} of fault_window={self._window}. "
+                f"{self._faulted} of the last {len(self._recent)} {self._things} of {name!r} "
+                f"faulted, more than fault_budget={self._share:g} of fault_window={self._window}. "
                 f"Last fault: {last}."
             )

@@ -54,6 +54,8 @@ class Faulted(Exception):
     stack: str = ""
     # It was some other service that failed, so this env and its server are still good.
     elsewhere: bool = False
+    # No probe would show what is wrong with the server, so it is restarted without one.
+    condemn: bool = False
     # The observation has the wrong form, and not merely a NaN.
     misfit: bool = False
     # How the env's own process ended, if that is the fault.

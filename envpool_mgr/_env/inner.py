@@ -35,6 +35,8 @@ class InnerEnv:
     def load(self, recipe: Recipe, backend_rule: bytes | None) -> None:
         """Imports the user's code, which needs no server."""
         self._factory = recipe.load("factory")
+        for spec in recipe.load("specs"):
+            gym.registry.setdefault(spec.id, spec)
         self._tick = recipe.load("tick")
         self._rules = [as_predicate(recipe.load("fault_on"))]
         if backend_rule is not None:
@@ -79,7 +81,7 @@ class InnerEnv:
 
     def step(self, action: Any) -> Step:
         result = self._env.step(action)
-        if len(result) != 5:
+        if not isinstance(result, tuple | list) or len(result) != 5:
             raise ConfigError(
                 "The env's step must return (observation, reward, terminated, truncated, info)."
             )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envpool_mgr._pickling import dumps
+from envpool_mgr._pickling import dumps, loads
 
 # ("scalar",), ("array", dtype, shape) or (container type, keys or None, layouts of the items).
 Layout = tuple[Any, ...]
@@ -86,7 +85,7 @@ class Lane:
         """Another copy of the last value."""
         if self._pickled is None:
             return self._banks[self._turn].get()
-        return pickle.loads(self._pickled)
+        return loads(self._pickled)
 
     def close(self) -> None:
         """Unmaps the memory now. An exception's traceback may keep this object for long."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import pickle
 import sys
+import traceback
 import warnings
 from typing import Any, NamedTuple
 
 from envpool_mgr._errors import describe_error
-from envpool_mgr._pickling import dumps
+from envpool_mgr._pickling import dumps, loads
 
 
 class RemoteTraceback(Exception):
@@ -20,19 +21,27 @@ class RemoteTraceback(Exception):
 
 def dump_error(error: BaseException) -> bytes:
     """Pickles an exception with its type, even one that does not pickle by itself."""
-    state = {name: value for name, value in vars(error).items() if _round_trip(value)}
+    state = {name: value if _round_trip(value) else None for name, value in vars(error).items()}
     args = tuple(arg if _round_trip(arg) else repr(arg) for arg in error.args)
-    for candidate in (error, _Rebuilt(type(error), args, state)):
-        # An __init__ that builds its own message unpickles without failing, but garbled.
-        if (copy := _round_trip(candidate)) and repr(copy[1].args) == repr(args):
+    # An __init__ that builds its own message unpickles without failing, but garbled.
+    if (copy := _round_trip(error)) and _shown(copy[1]) == _shown(error) is not None:
+        return copy[0]
+    for kind in type(error).__mro__:
+        if (copy := _round_trip(_Rebuilt(kind, args, state))) and _shown(copy[1]) is not None:
             return copy[0]
-    rebuilt = _round_trip(_Rebuilt(type(error), args, state))
-    return rebuilt[0] if rebuilt else pickle.dumps(RuntimeError(describe_error(error)))
+    return pickle.dumps(RuntimeError(describe_error(error)))
+
+
+def _shown(error: BaseException) -> list[str] | None:
+    try:
+        return traceback.format_exception_only(error)
+    except Exception:
+        return None
 
 
 def load_error(data: bytes, stack: str) -> BaseException:
     try:
-        error: BaseException = pickle.loads(data)
+        error: BaseException = loads(data)
     except Exception:  # its class is in a module that only the other process can import
         error = RuntimeError(stack.strip().splitlines()[-1])
     error.__cause__ = RemoteTraceback(stack)
@@ -58,7 +67,7 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, 
 def _round_trip(value: Any) -> tuple[bytes, Any] | None:
     try:
         data = dumps(value)
-        return data, pickle.loads(data)
+        return data, loads(data)
     except Exception:
         return None
 
@@ -82,7 +91,7 @@ class Warned(NamedTuple):
 
     def warn(self) -> None:
         try:
-            category = pickle.loads(self.category)
+            category = loads(self.category)
             message = category(self.text)
         except Exception:
             category, message = UserWarning, self.text

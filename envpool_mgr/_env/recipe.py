@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import os
-import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._errors import ConfigError
-from envpool_mgr._pickling import pickled
+from envpool_mgr._pickling import loads, pickled
 
 Factory = str | Callable[..., Any]
 Tick = str | Callable[[dict[str, Any]], Any]
@@ -45,12 +46,14 @@ class Recipe:
 
     @classmethod
     def make(cls, *, is_pickled: bool, **parts: Any) -> Recipe:
+        parts["specs"] = []
         if is_pickled:
             parts = {option: pickled(option, part) for option, part in parts.items()}
+            parts["specs"] = pickled("factory", _specs_named_in(parts["factory"]))
         return cls(parts, is_pickled, [os.path.abspath(entry) for entry in sys.path])
 
     def load(self, option: str) -> Any:
-        return pickle.loads(self.parts[option]) if self.is_pickled else self.parts[option]
+        return loads(self.parts[option]) if self.is_pickled else self.parts[option]
 
     @functools.cached_property
     def key(self) -> str | None:
@@ -63,6 +66,33 @@ class Recipe:
         return hashlib.sha256(data).hexdigest()
 
 
+def _specs_named_in(factory: bytes) -> list[EnvSpec]:
+    """Another process has not run the user's `gymnasium.register`, so the entries travel."""
+    return [
+        spec
+        for spec in list(gym.registry.values())
+        if spec.name.encode() in factory and not str(spec.entry_point).startswith("gymnasium.")
+    ]
+
+
+def make_named(target: str, **kwargs: Any) -> Any:
+    """Builds the env that a Gymnasium id, `module:id` or `module:factory` names."""
+    module_name, _, name = target.rpartition(":")
+    if module_name:
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"Cannot import {module_name!r} for {target!r}: {error}.") from None
+        if callable(factory := getattr(module, name, None)):
+            return factory(**kwargs)
+    try:
+        return gym.make(name, **kwargs)
+    except gym.error.UnregisteredEnv as error:
+        if module_name:
+            raise ConfigError(f"{module_name} has no {name!r}, and registers no such id.") from None
+        raise ConfigError(f"{target!r} is no Gymnasium id or module:factory. {error}") from None
+
+
 def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., Any]:
     """A callable for `factory`. Raises `ConfigError` if it takes the wrong arguments."""
     if isinstance(factory, str):
@@ -71,8 +101,7 @@ def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., Any]:
                 f"With a pool, factory must be a function of the Endpoint; got the id {factory!r}. "
                 "For a pool of GrpcServer, pass GrpcEnv."
             )
-        # The spec travels, since another process has not run the user's gymnasium.register.
-        return functools.partial(gym.make, gym.registry.get(factory, factory))
+        return functools.partial(make_named, factory)
     if isinstance(factory, gym.Env):
         raise ConfigError("factory must build the env, not be one: pass `lambda: YourEnv(...)`.")
     if not callable(factory):

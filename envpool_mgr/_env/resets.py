@@ -28,6 +28,12 @@ class Reset:
         self._broken: set[object] = set()
         self._convicted: Faulted | None = None
 
+    def __str__(self) -> str:
+        shorten = reprlib.Repr()
+        shorten.maxdict = shorten.maxlist = 20
+        shorten.maxstring = shorten.maxother = 200
+        return f"reset(seed={self._seed}, options={shorten.repr(self._options)})"
+
     def attempt(self, session: Session) -> Step:
         lease = session.lease
         instance = session if lease is None else (lease.slot, lease.generation)
@@ -45,6 +51,8 @@ class Reset:
             step: Step = session.call("reset", seed, self._options, timeout=self._timeout)
         except Faulted as fault:
             self._failures += 1
+            # Or the next attempt would wait as long on the same instance, and prove nothing.
+            fault.condemn = has_input and fault.kind == "timeout"
             if not fault.elsewhere:
                 self._broken.add(instance)
                 self._convicted = fault if deciding else None
@@ -54,13 +62,9 @@ class Reset:
     def check(self) -> None:
         """Raises `PoisonInput` if the last attempt has proved the input to be at fault."""
         if self._convicted is not None:
-            shorten = reprlib.Repr()
-            shorten.maxdict = shorten.maxlist = 20
-            shorten.maxstring = shorten.maxother = 200
             raise PoisonInput(
-                f"reset(seed={self._seed}, options={shorten.repr(self._options)}) broke "
-                f"{len(self._broken)} instances, although the last had just been reset with other "
-                f"input. Last fault: {self._convicted.kind}: {self._convicted.detail}."
+                f"{self} broke {len(self._broken)} instances, although the last had just been "
+                f"reset with other input. Last fault: {self._convicted.kind}: {self._convicted.detail}."
             )
 
     def _try_harmless_input(self, session: Session) -> None:

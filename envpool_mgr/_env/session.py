@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import random
+import logging
 from time import monotonic
 from typing import Any
 
 from envpool_mgr._backends.process import tree_memory
+from envpool_mgr._env.episodes import Seeds
 from envpool_mgr._env.faults import Faulted, Raised
 from envpool_mgr._env.inner import Step
 from envpool_mgr._env.options import EnvPlan
@@ -16,9 +16,11 @@ from envpool_mgr._errors import describe_error
 from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import info_of
 
+logger = logging.getLogger("envpool_mgr.env")
+
 # A client sees its connection break a moment before the pool sees the server exit.
 _EXIT_NOTICE_SECONDS = 0.05
-# The least time that a server gets to prove that it is alive, even past the call's deadline.
+# The least time that a server gets to answer a probe while our client is still connected.
 _LEAST_CHECK_SECONDS = 0.5
 _MEMORY_CHECK_SECONDS = 1.0
 
@@ -26,7 +28,7 @@ _MEMORY_CHECK_SECONDS = 1.0
 class Session:
     """Its calls raise `Faulted`, or else the user's own exception."""
 
-    def __init__(self, plan: EnvPlan, rng: random.Random) -> None:
+    def __init__(self, plan: EnvPlan) -> None:
         self._plan = plan
         self.worker: Worker = (
             ProcessWorker(plan.recipe.path) if plan.isolation == "process" else InlineWorker()
@@ -38,7 +40,7 @@ class Session:
         self.seed: int | None = None
         # Faults of kind bad_data since the last episode that worked.
         self.bad_data = 0
-        self._limits = plan.recycle.staggered(rng)
+        self._limits = plan.recycle
         self._born = monotonic()
         self._measure_at = 0.0
 
@@ -61,6 +63,11 @@ class Session:
         except (Faulted, Raised) as caught:
             problem = caught
         raise self._explain(problem, started + timeout)
+
+    def episode_began(self, seeds: Seeds) -> None:
+        if self._limits and not self.episodes:
+            self._limits = self._limits.staggered(seeds.rng())
+        self.episodes += 1
 
     def is_due(self) -> bool:
         """Whether the env's own process has reached a recycling limit."""
@@ -89,8 +96,11 @@ class Session:
         try:
             if healthy:
                 timeout = min(max(self._plan.step_timeout, 2.0), 10.0)
-                with contextlib.suppress(Faulted):
-                    self.worker.call("close", (), timeout)
+                self.worker.call("close", (), timeout)
+        except Faulted as fault:
+            if fault.kind == "timeout":
+                name = self._plan.name
+                logger.warning("An env of %r was killed in its close(): %s.", name, fault.detail)
         except Raised as raised:
             if not (self.lease and self.lease.wait_lost(_EXIT_NOTICE_SECONDS)):
                 raise raised.error from raised.error.__cause__
@@ -122,12 +132,12 @@ class Session:
         return problem if lease.lost is None else Faulted("crash", lease.lost, problem.stack)
 
     def _server_answers(self, lease: Lease, deadline: float) -> bool:
-        patience = max((deadline - monotonic()) / 2, _LEAST_CHECK_SECONDS)
-        if lease.check(patience):
+        if lease.check(max((deadline - monotonic()) / 2, _LEAST_CHECK_SECONDS)):
             return True
         if lease.lost is not None:
             return False
         # A server with room for one client cannot answer the probe until ours has gone.
         self.worker.stop()
         self.worker.idle = False
-        return lease.check(patience)
+        # The whole probe_timeout, even past the deadline: a late step is better than a hidden bug.
+        return lease.check()

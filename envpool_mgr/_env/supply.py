@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import pickle
 import threading
 import time
 from collections import deque
@@ -23,7 +22,7 @@ from envpool_mgr._env.sources import PoolSource, SoloSource, Source
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import DEFAULT_TIMEOUTS
-from envpool_mgr._pickling import dumps
+from envpool_mgr._pickling import dumps, loads
 
 T = TypeVar("T")
 
@@ -75,11 +74,12 @@ class Supply:
         *,
         after_fault: Callable[[], None] = lambda: None,
         describing: bool = False,
+        what: object = None,
     ) -> T:
         """Runs `attempt` on one env after another until it works, for up to `acquire_timeout`."""
         limit = self.plan.acquire_timeout
         deadline = time.monotonic() + limit
-        hopeless = 0
+        hopeless, earlier = 0, self.last_fault
 
         def once() -> T:
             nonlocal hopeless
@@ -89,8 +89,8 @@ class Supply:
                 doing = operation
                 return attempt(session)
             except Faulted as faulted:
-                fault = self.report(faulted, doing)
                 hopeless += self._is_suspicious(faulted, doing)
+                fault = self.report(faulted, doing)
                 first_look = faulted.misfit and not self.episode
                 if first_look or hopeless >= _HOPELESS_TRIES:
                     self.end_session()
@@ -108,10 +108,14 @@ class Supply:
         )
         try:
             return retrying(once)
-        except Faulted:
+        except (Faulted, PoolUnavailable) as error:
+            refused = isinstance(error, PoolUnavailable)
+            if refused and (self.last_fault is earlier or time.monotonic() < deadline):
+                raise
+            pool = f"\nOn the last attempt: {error}" if refused else ""
             raise PoolUnavailable(
-                f"No env of {self.plan.name!r} got through {operation} within "
-                f"acquire_timeout={limit:g} s. Last fault: {self.last_fault}."
+                f"No env of {self.plan.name!r} got through {what or operation} within "
+                f"acquire_timeout={limit:g} s. Last fault: {self.last_fault}.{pool}"
             ) from None
 
     def report(self, faulted: Faulted, operation: str) -> Fault:
@@ -150,7 +154,7 @@ class Supply:
                 if lease is not None and faulted.elsewhere:
                     lease.release()
                 elif lease is not None:
-                    lease.fail(str(fault), restart=fault.kind == "bad_data")
+                    lease.fail(str(fault), restart=faulted.condemn or fault.kind == "bad_data")
 
         session.bad_data += fault.kind == "bad_data"
         self._await_burial()
@@ -198,7 +202,7 @@ class Supply:
 
     def _open(self, deadline: float, describing: bool) -> Session:
         plan = self.plan
-        session = self.session = Session(plan, self.seeds.rng())
+        session = self.session = Session(plan)
         try:
             # Imports can be slow, so they have the time of a start-up, and hold no lease.
             timeout = max(plan.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
@@ -226,22 +230,27 @@ class Supply:
         built: Description = session.call(
             "build", endpoint, plan.deadlines, space, self.attributes, timeout=plan.reset_timeout
         )
+        is_plain = self.built is None and not self.attributes
+        if is_plain and plan.pool is not None and plan.recipe.key is not None:
+            self.source.remember(plan.recipe.key, dumps(built))
         self.built = built
         self.source.env_built(session.worker.pid)
         if describing:
             self.description = plan.overlay(built)
-            if plan.pool is not None and plan.recipe.key is not None:
-                self.source.remember(plan.recipe.key, dumps(built))
 
     def _recall(self) -> Description | None:
         key = self.plan.pool and self.plan.recipe.key
         known = self.source.recall(key) if key else None
-        return self.plan.overlay(pickle.loads(known)) if known else None
+        return self.plan.overlay(loads(known)) if known else None
 
     def _is_suspicious(self, faulted: Faulted, operation: str) -> bool:
-        if operation == "build":
-            return self.built is None and faulted.exit is not None
-        return faulted.kind == "bad_data" and not self.episode
+        if operation != "build":
+            return faulted.kind == "bad_data" and not self.episode
+        if self.built is not None or faulted.exit is None or self._recall() is not None:
+            return False
+        # Native clients abort in an outage too.
+        lease = self.session.lease if self.session else None
+        return lease is None or lease.check()
 
     def _await_burial(self) -> None:
         if self._burial is not None:
@@ -251,5 +260,5 @@ class Supply:
 
 def _cannot_work(fault: Fault, cause: Faulted) -> ConfigError:
     if cause.kind == "bad_data":
-        return ConfigError(f"The env's first observation does not fit its space: {fault.detail}.")
+        return ConfigError(f"The env's first observation is not fit for use: {fault.detail}.")
     return ConfigError(f"factory cannot build an env: {_HOPELESS_TRIES} times, {fault.detail}.")

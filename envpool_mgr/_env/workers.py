@@ -20,7 +20,7 @@ from envpool_mgr._env.inner import InnerEnv, Step
 from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import load_error
 from envpool_mgr._forks import private_pair
-from envpool_mgr._pickling import dumps
+from envpool_mgr._pickling import dumps, loads
 
 _DUMP_SECONDS = 0.25
 _EXIT_SECONDS = 0.5
@@ -131,7 +131,7 @@ class ProcessWorker:
         kind, content, warned = pickle.loads(reply)
         if kind == "step":
             parcel, info = content
-            content = (*self._results.get(parcel), {} if info is None else pickle.loads(info))
+            content = (*self._results.get(parcel), {} if info is None else loads(info))
         self.idle = True
         for warning in warned:
             warning.warn()
@@ -139,7 +139,7 @@ class ProcessWorker:
             raise Faulted(**content)
         if kind == "raised":
             raise Raised(load_error(*content), content[1])
-        return pickle.loads(content) if kind == "value" else content
+        return loads(content) if kind == "value" else content
 
     def _crash(self) -> Faulted:
         ending = self._process.wait(0 if self._interrupted else _EXIT_SECONDS)

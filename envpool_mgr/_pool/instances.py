@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from envpool_mgr._observe.log_dir import LogDir
 
 # A thread cannot be cancelled, so a probe or hook that never returns must not be called for ever.
 _MAX_STUCK_CALLS = 8
+_MAX_STUCK_CALLS_IN_ALL = 1000
 _START_WAIT_SECONDS = 10.0
 
 
@@ -30,6 +32,7 @@ class Life:
     exit: Exit | None = None
     start_returned: threading.Event = field(default_factory=threading.Event)
     stopped: bool = False
+    room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MAX_STUCK_CALLS))
 
 
 class Instances:
@@ -52,7 +55,7 @@ class Instances:
         self._prepare = prepare
         self.stop_timeout = stop_timeout
         self.lives: dict[int, Life] = {}
-        self._room = [threading.BoundedSemaphore(_MAX_STUCK_CALLS) for _ in range(rules.size)]
+        self._room = threading.Semaphore(rules.size + _MAX_STUCK_CALLS_IN_ALL)
 
     def run(self, work: commands.Work) -> None:
         if isinstance(work, commands.Start):
@@ -73,7 +76,7 @@ class Instances:
     def probe(self, slot: int, report: Callable[[bool], None]) -> None:
         """Probes outside the core's schedule. `report` may be called late, or never."""
         life = self.lives[slot]
-        _in_thread(lambda: self._probe(slot, life), lambda error: report(error is None))
+        _in_thread(lambda: self._probe(life), lambda error: report(error is None))
 
     def measure(self) -> None:
         """Posts the memory of every instance. It blocks."""
@@ -92,9 +95,9 @@ class Instances:
             case commands.Start():
                 self._start(work.slot, life)
             case commands.Probe():
-                self._probe(work.slot, life)
+                self._probe(life)
             case commands.Prepare():
-                self._limited(work.slot, life, self._run_hook)
+                self._limited(life, self._run_hook)
             case commands.Stop():
                 self._stop(life, self.stop_timeout)
             case commands.Kill():
@@ -115,23 +118,23 @@ class Instances:
         finally:
             life.start_returned.set()
 
-    def _probe(self, slot: int, life: Life) -> None:
+    def _probe(self, life: Life) -> None:
         timeout = self._rules.probe_timeout
-        self._limited(slot, life, lambda instance: self._backend.probe(instance, timeout))
+        self._limited(life, lambda instance: self._backend.probe(instance, timeout))
 
     def _run_hook(self, instance: Instance) -> None:
         assert self._prepare is not None
         if self._prepare(instance.endpoint) is False:
             raise StartFailed("it returned False")
 
-    def _limited(self, slot: int, life: Life, call: Callable[[Instance], None]) -> None:
+    def _limited(self, life: Life, call: Callable[[Instance], None]) -> None:
         assert life.instance is not None
-        if not self._room[slot].acquire(blocking=False):
-            raise TimeoutError(f"{_MAX_STUCK_CALLS} earlier probes or hooks have not returned")
-        try:
+        with contextlib.ExitStack() as held:
+            for room in (life.room, self._room):
+                if not room.acquire(blocking=False):
+                    raise StartFailed("too many probes or hooks hang: give them a time-out")
+                held.callback(room.release)
             call(life.instance)
-        finally:
-            self._room[slot].release()
 
     def _stop(self, life: Life, grace: float) -> None:
         if not life.start_returned.wait(_START_WAIT_SECONDS):

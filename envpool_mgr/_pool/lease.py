@@ -82,7 +82,8 @@ class Lease:
 
     def check(self, timeout: float | None = None) -> bool:
         """Has the pool probe the instance now, and blocks for the result."""
-        timeout = self._link.info.timeouts["probe_timeout"] + 1 if timeout is None else timeout
+        if timeout is None:
+            timeout = self._link.info.timeouts["probe_timeout"] + _SLACK_SECONDS
         try:
             request = messages.Check(self._link.next_number(), self._number)
             return bool(self._link.ask(request, timeout).value)
@@ -100,7 +101,8 @@ class Lease:
             with contextlib.suppress(PoolUnavailable):
                 return bool(self._link.ask(request, _RENEW_SECONDS).value)
         elif worked and not self._vouched:
-            self._vouched = True
+            # Once is enough, unless another holder can cast doubt on the instance meanwhile.
+            self._vouched = self._link.info.capacity == 1
             self._link.tell(messages.EndEpisode(0, self._number, worked))
         return self.lost is None
 

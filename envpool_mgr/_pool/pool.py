@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import socket
 import time
@@ -14,7 +15,7 @@ from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import dump_rule
 from envpool_mgr._backends.probes import endpoint_function
-from envpool_mgr._core.rules import Rules
+from envpool_mgr._core.rules import LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
 from envpool_mgr._observe.status import PoolStatus
@@ -27,6 +28,8 @@ from envpool_mgr._pool.link import link_to
 if TYPE_CHECKING:
     from envpool_mgr._observe.server import MetricsServer
     from envpool_mgr._pool.owner import Owner
+
+logger = logging.getLogger("envpool_mgr.pool")
 
 _MAX_SIZE = 10_000
 _BACKEND_DEFAULTS = {
@@ -192,7 +195,7 @@ class Pool:
     def wait_ready(self, timeout: float | None = None) -> None:
         """Blocks until every slot is ready. Raises `PoolUnavailable` as `lease` does."""
         timeout = self._timeout(timeout)
-        started = time.monotonic()
+        started, warn_after = time.monotonic(), LONG_WAIT_SECONDS
         while (status := self.status()).ready < self.size:
             waited = time.monotonic() - started
             if status.ended is not None:
@@ -200,6 +203,11 @@ class Pool:
             if waited >= timeout:
                 raise PoolUnavailable(
                     f"Pool {self.name!r} was not ready after {timeout:g} s {status.summary}"
+                )
+            if waited >= warn_after:
+                warn_after += WARN_EVERY_SECONDS
+                logger.warning(
+                    "Pool %r is not ready after %.0f s %s", self.name, waited, status.summary
                 )
             time.sleep(min(0.01 + waited / 50, 0.25, timeout - waited))
 

@@ -46,16 +46,17 @@ def test_it_fails_when_a_server_does_not_come_back(drill, tmp_path, monkeypatch)
     assert result.returncode == 1
     assert "NOT SURVIVED" in result.stdout
     assert "survived:  0" in result.stdout
+    assert "Last failure: slot" in result.stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env", "text"), [("tests.support.served:Buggy", "KeyError"), ("No\x1b[2Jpe-v0", "gave up")]
+    ("env", "text"), [("tests.support.served:Buggy", "served.py"), ("No\x1b[2Jpe-v0", "gave up")]
 )
 def test_it_fails_with_a_message_for_an_env_that_cannot_work(drill, env, text):
     result = drill(env)
     output = result.stdout + result.stderr
     assert result.returncode == 1
     assert text in output
-    assert "Traceback" not in output
+    assert "drill.py" not in output
     assert "\x1b" not in output

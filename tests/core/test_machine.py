@@ -242,3 +242,23 @@ def test_cancelled_timers_do_not_pile_up():
     for _ in range(2000):
         bench.send(events.Released(bench.lease(timeout=600), "worked"))
     assert len(bench.machine._agenda._heap) < 100
+
+
+def test_a_crash_loop_counts_as_down():
+    bench = Bench(size=2, min_ready=2)
+    for _ in range(200):
+        if bench.slots[0].state == "ready":
+            bench.wait(0.2)
+            bench.kill(0)
+        bench.wait(0.5)
+    assert "degraded" in bench.all(commands.Announce)[0].message
+    assert "min_ready=2" in bench.machine.ended
+
+
+def test_a_long_wait_is_explained_while_it_lasts():
+    bench = Bench(size=1)
+    bench.lease(holder=1)
+    bench.lease(holder=2, timeout=100)
+    bench.wait(1000)
+    assert bench.times(commands.Announce) == [15, 75]
+    assert "Slot 0 is held by holder 1" in bench.all(commands.Announce)[0].message

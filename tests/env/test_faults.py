@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import traceback
+import urllib.error
 
 import gymnasium as gym
 import numpy as np
@@ -281,11 +282,24 @@ def test_after_ctrl_c_in_a_step_the_env_needs_only_a_reset(make_env):
     assert (env.step(0)[0][0], env.last_fault) == (1, None)
 
 
-def test_close_ends_an_env_that_hangs_in_its_own_close(make_env):
+def test_close_ends_an_env_that_hangs_in_its_own_close(make_env, caplog):
     class Stubborn(Puppet):
         close = hang_with_gil
 
     env = make_env(Stubborn, step_timeout=0.1)
     pid = env.reset()[1]["pid"]
     env.close()
+    assert "killed in its close()" in caplog.text
     assert not is_alive(pid)
+
+
+def test_an_http_error_with_an_open_body_can_be_printed(make_env):
+    def fail(env):
+        raise urllib.error.HTTPError("/step", 500, "Oops", {}, open(__file__, "rb"))  # noqa: SIM115
+
+    env = make_env(Puppet)
+    env.reset()
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        env.step(fail)
+    assert raised.value.code == 500
+    assert "HTTP Error 500: Oops" in traceback.format_exception(raised.value)[-1]

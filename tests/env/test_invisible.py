@@ -153,3 +153,27 @@ def test_the_env_and_its_process_last_across_episodes_until_close(make_env, tmp_
     assert (tmp_path / "closed").exists()
     with pytest.raises(gym.error.ResetNeeded):
         env.step(0)
+
+
+def test_a_class_that_comes_back_leaves_the_callers_own_alone(make_env):
+    class Stats:
+        total = 0
+
+    class Counting(Puppet):
+        def step(self, action):
+            return self.observe(), 0, False, False, {"stats": Stats()}
+
+    env = make_env(Counting)
+    env.reset()
+    Stats.total = 100
+    assert type(env.step(0)[4]["stats"]) is Stats
+    assert Stats.total == 100
+
+
+def test_with_the_spaces_given_the_first_reset_brings_the_render_mode(make_env):
+    bare = Puppet()
+    spaces = {"observation_space": bare.observation_space, "action_space": bare.action_space}
+    env = make_env(lambda: Puppet("rgb_array"), **spaces)
+    env.get_wrapper_attr("gravity")
+    env.reset()
+    assert (env.render_mode, env.metadata["render_fps"]) == ("rgb_array", 7)

@@ -1,6 +1,9 @@
 """The wrapper works wherever users put it."""
 
+import gc
 import multiprocessing
+import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
@@ -74,7 +77,7 @@ def test_factories_from_main_and_from_beside_the_script(tmp_path):
 
         gym.register("Mine-v0", Mine)
         print(ResilientEnv(neighbour.make).reset()[0])
-        for factory in (Mine, lambda: Mine(), "Mine-v0"):
+        for factory in (Mine, lambda: Mine(), "Mine-v0", lambda: gym.make("Mine-v0")):
             with ResilientEnv(factory) as env:
                 env.reset()
                 try:
@@ -82,7 +85,7 @@ def test_factories_from_main_and_from_beside_the_script(tmp_path):
                 except Stuck:
                     print("stuck")
     """
-    assert output_of(tmp_path, source, cwd="/") == "the script runs\n0\nstuck\nstuck\nstuck\n"
+    assert output_of(tmp_path, source, cwd="/") == "the script runs\n0\n" + "stuck\n" * 4
 
 
 def test_classes_that_no_other_process_could_import(tmp_path):
@@ -122,3 +125,21 @@ def test_importing_starts_nothing_and_loads_no_extra(tmp_path):
         print(all(hasattr(envpool_mgr, name) for name in envpool_mgr.__all__))
     """
     assert output_of(tmp_path, source) == "1 []\nTrue\n"
+
+
+def test_a_fork_runs_no_destructor_of_an_env_in_the_parent(make_env):
+    class Tidy(Puppet):
+        def __init__(self):
+            super().__init__()
+            self.scratch = tempfile.TemporaryDirectory()
+
+        def close(self):
+            self.scratch.cleanup()
+
+    env = make_env(Tidy, isolation="none")
+    env.reset()
+    folder = env.get_wrapper_attr("scratch").name
+    fork = multiprocessing.get_context("fork").Process(target=gc.collect)
+    fork.start()
+    fork.join()
+    assert os.path.exists(folder)

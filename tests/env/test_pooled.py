@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
@@ -255,3 +256,45 @@ def test_the_envs_own_process_is_recycled_too(make_env, limit, action):
     assert info["seed"] not in (None, 1)
     assert env.last_fault is None
     assert not is_alive(first)
+
+
+@pytest.mark.parametrize(("size", "recycled"), [(2, False), (3, True)])
+def test_recycling_a_shared_server_never_blocks_its_holders(make_pool, caplog, size, recycled):
+    pool = make_pool(size=size, capacity=2, recycle_episodes=5)
+    options = {"pool": pool, "isolation": "none", "acquire_timeout": 10}
+    envs = gym.vector.SyncVectorEnv([lambda: ResilientEnv(stub.Client, **options)] * 4)
+    envs.reset()
+    assert not any(envs.step([0] * 4)[3].any() for _ in range(100))
+    envs.close()
+    assert ("Add a spare instance" in caplog.text) or recycled
+    assert pool.status().restarts or not recycled
+
+
+def test_a_slow_probe_does_not_turn_a_bug_into_a_fault(make_pool, make_env, tmp_path):
+    backend = stub.backend(tmp_path, probe=lambda at: stub.ask(at) and time.sleep(0.7))
+    env = make_env(stub.Client, pool=make_pool(backend, probe_timeout=30), step_timeout=1)
+    env.reset()
+    with pytest.raises(KeyError, match="speed"):
+        env.step("bug")
+
+
+def test_a_client_that_aborts_in_an_outage_is_no_broken_factory(make_pool, make_env, tmp_path):
+    def factory(endpoint):
+        tries = tmp_path / "aborts"
+        if tries.exists() and len(tries.read_text()) < 4:
+            tries.write_text(tries.read_text() + "x")
+            os.abort()
+        return stub.Client(endpoint)
+
+    pool = make_pool()
+    make_env(factory, pool=pool)
+    (tmp_path / "aborts").touch()
+    make_env(factory, pool=pool).reset()
+
+
+def test_recycling_the_env_does_not_make_seeded_runs_differ(make_env):
+    def run():
+        env = make_env(Puppet, recycle_episodes=50, isolation="none")
+        return [env.reset(seed=None if episode else 1)[0][1] for episode in range(160)]
+
+    assert run() == run() == run()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from envpool_mgr import ConfigError, PoisonInput, PoolUnavailable, ResilientEnv
+from envpool_mgr import ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable, ResilientEnv
 from tests.support import stub, until
 from tests.support.envs import Puppet, hang_with_gil, once, raising, segfault
 
@@ -48,7 +48,9 @@ def test_reset_gives_up_after_acquire_timeout_and_works_again_later(make_env, tm
     env = make_env(factory, acquire_timeout=0.3, isolation="none")
     env.close()
     (tmp_path / "down").touch()
-    with pytest.raises(PoolUnavailable, match=r"acquire_timeout=0.3 s.*no server"):
+    with pytest.raises(
+        PoolUnavailable, match=r"reset\(seed=None.*acquire_timeout=0.3 s.*no server"
+    ):
         env.reset()
     (tmp_path / "down").unlink()
     env.reset()
@@ -130,7 +132,8 @@ def test_a_process_that_died_between_episodes_costs_none(make_env):
         (lambda: 1 / 0, ZeroDivisionError, "division"),
         (lambda: None, ConfigError, "must return a gymnasium.Env"),
         (segfault, ConfigError, "factory cannot build an env.*SIGSEGV"),
-        ("NoSuchEnv-v0", Exception, "NoSuchEnv"),
+        ("NoSuchEnv-v0", ConfigError, "NoSuchEnv"),
+        ("tests.support.envs:Muppet", ConfigError, "has no 'Muppet'"),
     ],
 )
 def test_a_factory_that_cannot_work_is_a_bug(factory, error, text):
@@ -183,3 +186,31 @@ def test_options_that_do_not_go_with_a_pool_are_named(make_pool):
             ResilientEnv(factory, pool=pool, **options)
     with pytest.raises(TypeError, match="Did you mean step_timeout"):
         ResilientEnv(Puppet, step_timout=1)
+
+
+def test_an_input_that_hangs_every_server_is_named_at_the_third_attempt(make_pool, make_env):
+    class Hanging(stub.Client):
+        def reset(self, *, seed=None, options=None):
+            if seed == 7:
+                raise TimeoutError
+            return super().reset(seed=seed)
+
+    pool = make_pool()
+    with pytest.raises(PoisonInput, match="seed=7"):
+        make_env(Hanging, pool=pool, isolation="none").reset(seed=7)
+    assert pool.status().counts.faults["timeout"] == 3
+
+
+def test_a_run_whose_resets_mostly_fault_gives_up(make_env):
+    calls = []
+
+    def every_other(env):
+        calls.append(1)
+        if len(calls) % 2:
+            raise ConnectionResetError
+
+    env = make_env(Puppet, isolation="none", fault_window=4)
+    for _ in range(3):
+        env.reset(options={"do": every_other})
+    with pytest.raises(FaultBudgetExceeded, match="3 of the last 3 resets"):
+        env.reset()

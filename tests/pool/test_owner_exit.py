@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from envpool_mgr import PoolUnavailable, read_incidents
-from tests.support import is_alive, output_of, script, stub, until
+from tests.support import is_alive, output_of, script, stub, until, users_environment
 
 OWNER = """
     import os, pathlib, pickle, signal, subprocess, sys
@@ -44,7 +44,7 @@ OWNER = """
 
 @contextlib.contextmanager
 def owner_in_mid_step(folder, *args):
-    env = {**os.environ, "PYTHONPATH": os.getcwd(), "TMPDIR": str(folder)}
+    env = users_environment(TMPDIR=str(folder))
     with script(folder, OWNER, folder, *args, env=env, start_new_session=True) as owner:
         until((folder / "in-step").exists)
         tree = psutil.Process(owner.pid).children(recursive=True)
@@ -64,7 +64,8 @@ def until_gone(tree):
 def test_sigkill_leaves_no_process_and_no_shared_memory(tmp_path, frozen):
     shared = set(os.listdir("/dev/shm"))
     with owner_in_mid_step(tmp_path) as (owner, tree):
-        assert sorted(p.name() for p in tree if "python" not in p.name()) == ["sh", "sh", "sleep"]
+        names = sorted(process.name() for process in tree if "python" not in process.name())
+        assert names == [*["envpool-keeper"] * 3, "sh", "sh", "sleep"]
         for process in tree if frozen else ():
             process.suspend()
         owner.kill()

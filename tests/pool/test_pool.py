@@ -275,3 +275,28 @@ def test_errors_share_a_base_and_survive_pickling(name):
     error = pickle.loads(pickle.dumps(getattr(envpool_mgr, name)("why")))
     assert isinstance(error, EnvPoolError)
     assert (type(error).__name__, error.args) == (name, ("why",))
+
+
+def test_probes_that_hung_on_old_instances_do_not_disable_the_slot(make_pool, tmp_path):
+    seen, release = set(), threading.Event()
+
+    def probe(endpoint):
+        pid = stub.ask(endpoint)
+        if pid in seen:
+            release.wait(60)
+        seen.add(pid)
+
+    backend = stub.backend(tmp_path, probe=probe)
+    pool = make_pool(backend, probe_timeout=0.1, probe_interval=0.01, max_backoff=0.01, ready=False)
+    until(lambda: slot_of(pool).restarts["unresponsive"] > 5)
+    release.set()
+
+
+def test_work_on_a_shared_instance_clears_an_old_doubt(make_pool):
+    pool = make_pool(capacity=2)
+    with pool.lease() as steady:
+        for _ in range(3):
+            steady.renew()
+            pool.lease().fail("its client crashed")
+            pool.wait_ready(30)
+        assert steady.lost is None
