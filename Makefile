@@ -7,13 +7,16 @@ PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.v
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
 NEWEST := $(VENV)/newest-gymnasium
 
-.PHONY: demo sumo-demo test quick lint soak scale proto constraints
+.PHONY: demo sumo-demo carla-demo test quick lint soak scale proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
 
 sumo-demo: $(VENV)/.dev
 	$(BIN)/python examples/sumo_training.py
+
+carla-demo: $(VENV)/.dev
+	$(BIN)/python examples/carla_training.py
 
 test: lint $(NEWEST)
 	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python -m pytest -q tests/env tests/rpc
