@@ -54,12 +54,19 @@ class Grant:
 class Refuse:
     ticket: Ticket
     message: str
+    # The pool is well, but the request avoids every instance of it.
+    exhausted: bool = False
 
 
 @dataclass(slots=True)
 class Revoke:
     ticket: Ticket
     detail: str
+
+
+@dataclass(slots=True)
+class Reshuffle:
+    """Others now wait, or the instances on offer have changed: no lease should be used again."""
 
 
 @dataclass(slots=True)
@@ -83,4 +90,4 @@ class Announce:
     message: str
 
 
-Command = Work | Grant | Refuse | Revoke | NoteRestart | NoteRecovery | Announce
+Command = Work | Grant | Refuse | Revoke | Reshuffle | NoteRestart | NoteRecovery | Announce

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-# How a lease ended: never used, used with success, in doubt, or known to be bad.
-Outcome = Literal["unused", "worked", "suspect", "broken"]
+# How a lease ended: with nothing learned, with success, with "not now", in doubt, or surely bad.
+Outcome = Literal["unused", "worked", "busy", "suspect", "broken"]
+# A slot and its generation.
+InstanceId = tuple[int, int]
 
 
 class Ticket(NamedTuple):
@@ -16,11 +18,22 @@ class Ticket(NamedTuple):
     number: int
 
 
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """What sets a request apart. While it cannot be met, those behind it go first."""
+
+    # The instances that this call has failed on. Any makes it a retry.
+    avoid: tuple[InstanceId, ...] = ()
+    # The instance to wait for, as long as it lives.
+    prefer: InstanceId | None = None
+
+
 @dataclass(slots=True)
 class Requested:
     ticket: Ticket
     label: str
     timeout: float
+    wish: Wish | None = None
 
 
 @dataclass(slots=True)
@@ -30,6 +43,8 @@ class Released:
     ticket: Ticket
     outcome: Outcome
     detail: str = ""
+    # For "busy": how long the instance asked to be left alone, if it did.
+    rest: float | None = None
 
 
 @dataclass(slots=True)

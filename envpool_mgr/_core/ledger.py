@@ -6,15 +6,18 @@ from collections import OrderedDict
 
 from envpool_mgr._core.agenda import Agenda
 from envpool_mgr._core.commands import Grant, Revoke
-from envpool_mgr._core.events import Ticket
+from envpool_mgr._core.events import Requested, Ticket, Wish
+from envpool_mgr._core.rules import LEAST_RETRIES, MAX_RETRY_DELAY, RETRY_SHARE, Rules
 from envpool_mgr._core.slot import Slot
 
 
 class Ledger:
-    """Nothing here takes longer in a larger pool or with a longer queue."""
+    """A plain request takes no longer in a larger pool, or with a longer queue."""
 
-    def __init__(self, capacity: int, agenda: Agenda) -> None:
-        self._capacity = capacity
+    def __init__(self, rules: Rules, slots: list[Slot], agenda: Agenda) -> None:
+        self._capacity = rules.capacity
+        self._slots = slots
+        self._max_retries = max(LEAST_RETRIES, int(RETRY_SHARE * rules.size * rules.capacity))
         self._agenda = agenda
         self.waiters: OrderedDict[Ticket, tuple[str, float]] = OrderedDict()
         self.leases: dict[Ticket, Slot] = {}
@@ -22,6 +25,15 @@ class Ledger:
         # Slots with room, by their number of leases, each group in the order of arrival.
         self._offers: dict[int, OrderedDict[Slot, None]] = {}
         self._offered_at: dict[Slot, int] = {}
+        self._in_service: set[Slot] = set()
+        self.service_changed = False
+        self._wishes: dict[Ticket, Wish] = {}
+        # Waiting retries that the budget may still hold back, or that must still run apart.
+        self._budgeted: set[Ticket] = set()
+        self._apart: set[Ticket] = set()
+        # Leases that are retries, and the slots of those that are a call's last chance.
+        self._retries: set[Ticket] = set()
+        self._last_chances: dict[Ticket, Slot] = {}
 
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self.waiters or ticket in self.leases
@@ -35,9 +47,34 @@ class Ledger:
         own = self._capacity - self._offered_at.get(without, self._capacity)
         return seats - own - len(self.waiters)
 
-    def enqueue(self, ticket: Ticket, label: str) -> None:
-        self.waiters[ticket] = (label, self._agenda.now)
+    def enqueue(self, request: Requested) -> None:
+        ticket, wish = request.ticket, request.wish
+        self.waiters[ticket] = (request.label, self._agenda.now)
         self._by_holder.setdefault(ticket.holder, {})[ticket] = None
+        if wish is None:
+            return
+        self._wishes[ticket] = wish
+        # Both rules delay a retry, and lapse long before they could fail it.
+        if wish.avoid:
+            self._budgeted.add(ticket)
+            delay = min(MAX_RETRY_DELAY, request.timeout / 2)
+            self._agenda.after(("budget", ticket), delay, lambda: self._budgeted.discard(ticket))
+        if len(wish.avoid) > 1:
+            self._apart.add(ticket)
+            self._agenda.after(
+                ("apart", ticket), request.timeout / 2, lambda: self._apart.discard(ticket)
+            )
+
+    def exhausted(self) -> list[Ticket]:
+        """The waiters that avoid every instance, when none is about to be replaced."""
+        return [
+            ticket
+            for ticket, wish in self._wishes.items()
+            if len(wish.avoid) >= len(self._slots)
+            and all(
+                s.state == "ready" and (s.index, s.generation) in wish.avoid for s in self._slots
+            )
+        ]
 
     def remove(self, ticket: Ticket) -> Slot | None:
         """Forgets a waiter or a lease. Returns the slot, if it was a lease."""
@@ -47,8 +84,9 @@ class Ledger:
         del tickets[ticket]
         if not tickets:
             del self._by_holder[ticket.holder]
-        self._agenda.cancel(ticket)
-        self.waiters.pop(ticket, None)
+        self._stop_waiting(ticket)
+        self._retries.discard(ticket)
+        self._last_chances.pop(ticket, None)
         slot = self.leases.pop(ticket, None)
         if slot is not None:
             del slot.leases[ticket]
@@ -62,7 +100,10 @@ class Ledger:
     def review(self, slot: Slot) -> None:
         """Offers `slot` or withdraws it, after any change to it."""
         load = len(slot.leases)
-        has_room = slot.state == "ready" and not slot.draining and load < self._capacity
+        if slot.in_service != (slot in self._in_service):
+            self._in_service ^= {slot}
+            self.service_changed = True
+        has_room = slot.in_service and load < self._capacity
         before = self._offered_at.get(slot)
         if has_room and before == load:
             return
@@ -75,14 +116,49 @@ class Ledger:
             self._offers.setdefault(load, OrderedDict())[slot] = None
 
     def grant_next(self) -> Slot | None:
-        """Gives the first waiter the least loaded slot, if there are both."""
-        if not (self.waiters and self._offers):
+        """Gives the first waiter that can be served the least loaded slot that suits it."""
+        for ticket in self.waiters if self._offers else ():
+            if (slot := self._choose(ticket)) is not None:
+                self._grant(ticket, slot)
+                return slot
+        return None
+
+    def _choose(self, ticket: Ticket) -> Slot | None:
+        wish = self._wishes.get(ticket)
+        if wish is None:
+            return next(iter(self._offers[min(self._offers)]))
+        if ticket in self._budgeted and len(self._retries) >= self._max_retries:
             return None
-        slot = next(iter(self._offers[min(self._offers)]))
-        ticket, (label, since) = self.waiters.popitem(last=False)
-        self._agenda.cancel(ticket)
+        if wish.prefer is not None and wish.prefer not in wish.avoid:
+            slot = self._slots[wish.prefer[0]]
+            lives = slot.state in ("ready", "suspect") and not slot.draining
+            if lives and slot.generation == wish.prefer[1]:
+                return slot if slot in self._offered_at else None
+        # One of the calls that have lost two instances may be the cause. Apart, it loses the
+        # third alone.
+        taken = self._last_chances.values() if ticket in self._apart else ()
+        for load in sorted(self._offers):
+            for slot in self._offers[load]:
+                if (slot.index, slot.generation) not in wish.avoid and slot not in taken:
+                    return slot
+        return None
+
+    def _grant(self, ticket: Ticket, slot: Slot) -> None:
+        label, since = self.waiters[ticket]
+        if (wish := self._wishes.get(ticket)) is not None and wish.avoid:
+            self._retries.add(ticket)
+            if len(wish.avoid) > 1:
+                self._last_chances[ticket] = slot
+        self._stop_waiting(ticket)
         self.leases[ticket] = slot
         slot.leases[ticket] = label
         self.review(slot)
         self._agenda.emit(Grant(ticket, slot.index, slot.generation, self._agenda.now - since))
-        return slot
+
+    def _stop_waiting(self, ticket: Ticket) -> None:
+        self.waiters.pop(ticket, None)
+        self._agenda.cancel(ticket)
+        if self._wishes.pop(ticket, None) is not None:
+            for rule, tickets in (("budget", self._budgeted), ("apart", self._apart)):
+                self._agenda.cancel((rule, ticket))
+                tickets.discard(ticket)

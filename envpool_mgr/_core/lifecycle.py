@@ -12,7 +12,14 @@ from envpool_mgr._core.agenda import Agenda
 from envpool_mgr._core.commands import PLANNED, Kill, Prepare, Probe, Reason, Start, Stop, Work
 from envpool_mgr._core.events import Exited, Failed, Succeeded
 from envpool_mgr._core.ledger import Ledger
-from envpool_mgr._core.rules import HOPELESS_STARTS, STABLE_SECONDS, Rules
+from envpool_mgr._core.rules import (
+    FIRST_REST,
+    HOPELESS_STARTS,
+    LONGEST_OWN_REST,
+    LONGEST_REST,
+    STABLE_SECONDS,
+    Rules,
+)
 from envpool_mgr._core.shortage import Shortage
 from envpool_mgr._core.slot import Slot, State
 
@@ -24,6 +31,7 @@ class Lifecycle:
         self,
         rules: Rules,
         agenda: Agenda,
+        slots: list[Slot],
         ledger: Ledger,
         rng: random.Random,
         give_up: Callable[[str], None],
@@ -35,7 +43,7 @@ class Lifecycle:
         self._give_up = give_up
         self._shortage = Shortage(rules, agenda, give_up)
         self._numbers = itertools.count(1)
-        self.slots = [Slot(index, agenda.now) for index in range(rules.size)]
+        self.slots = slots
         self.last_failure: str | None = None
         self.last_log_tail = ""
         self._queued = deque(self.slots)
@@ -53,7 +61,7 @@ class Lifecycle:
             slot.generation += 1
             slot.launched_at = self._agenda.now
             slot.last_miss, slot.doubted, slot.episodes, slot.memory = "", False, 0, 0
-            slot.has_stayers = False
+            slot.has_stayers, slot.resting, slot.busy_replies = False, False, 0
             if self._rules.recycle:  # the same in every run, since a new instance shows in results
                 rng = random.Random(f"{slot.index} {slot.generation}")
                 slot.limits = self._rules.recycle.staggered(rng)
@@ -110,6 +118,25 @@ class Lifecycle:
         self._enter(slot, "suspect")
         self._probe(slot)
 
+    def rest(self, slot: Slot, asked: float | None) -> None:
+        """Withdraws a busy instance for a while."""
+        if asked is None:
+            if slot.resting:
+                return
+            doubled = min(FIRST_REST * 2 ** min(slot.busy_replies, 30), LONGEST_OWN_REST)
+            asked = doubled * self._rng.uniform(0.5, 1.0)
+        slot.busy_replies += 1
+        until = self._agenda.now + min(asked, LONGEST_REST)
+        slot.rests_until = max(until, slot.rests_until) if slot.resting else until
+
+        def wake() -> None:
+            slot.resting = False
+            self._ledger.review(slot)
+
+        slot.resting = True
+        self._ledger.review(slot)
+        self._agenda.after(("rest", slot.index), slot.rests_until - self._agenda.now, wake)
+
     def recycle_if_due(self, slot: Slot) -> None:
         """To be called between episodes. At most a quarter of the pool is away for this."""
         if not slot.draining and len(self._recycling) < max(1, self._rules.size // 4):
@@ -129,11 +156,13 @@ class Lifecycle:
         )
         self._agenda.emit(note)
         slot.restarts[reason] += 1
+        slot.last_reason = reason
         if reason in PLANNED:
             slot.failures = 0
         else:
             lived = self._agenda.now - slot.launched_at
-            stable = slot.state != "starting" and lived >= STABLE_SECONDS
+            # One whose work hangs can live long on its time-outs alone.
+            stable = reason not in ("start_failed", "faulted") and lived >= STABLE_SECONDS
             slot.failures = 1 if stable else slot.failures + 1
             self._went_down(slot, detail, log_tail)
         self._stop(slot, Stop if reason == "recycled" else Kill, f"slot {slot.index} {detail}")
@@ -244,12 +273,15 @@ class Lifecycle:
         self._issue(slot, how)
 
     def _stopped(self, slot: Slot) -> None:
+        failures = slot.failures
+        if self._rules.attached and slot.last_reason == "faulted":
+            failures += 4  # nothing has been mended, and its probe would let it straight back in
         if self._ending:
             self._enter(slot, "stopped")
-        elif slot.failures <= 1:
+        elif failures <= 1:
             self._queue(slot)
         else:
-            doubled = self._rules.backoff * 2 ** min(slot.failures - 2, 30)
+            doubled = self._rules.backoff * 2 ** min(failures - 2, 30)
             delay = min(doubled, self._rules.max_backoff) * self._rng.uniform(0.5, 1.0)
             self._enter(slot, "backoff")
             self._later(slot, delay, lambda: self._queue(slot))

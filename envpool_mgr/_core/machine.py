@@ -8,7 +8,7 @@ from collections import Counter
 
 from envpool_mgr._core import events
 from envpool_mgr._core.agenda import Agenda
-from envpool_mgr._core.commands import Announce, Command, Refuse
+from envpool_mgr._core.commands import Announce, Command, Refuse, Reshuffle
 from envpool_mgr._core.events import Event, Ticket
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.lifecycle import Lifecycle
@@ -24,9 +24,11 @@ class Machine:
     def __init__(self, rules: Rules, now: float, rng: random.Random) -> None:
         self.rules = rules
         self._agenda = Agenda(now)
-        self.ledger = Ledger(rules.capacity, self._agenda)
-        self._lifecycle = Lifecycle(rules, self._agenda, self.ledger, rng, self._give_up)
-        self.slots = self._lifecycle.slots
+        self.slots = [Slot(index, now) for index in range(rules.size)]
+        self.ledger = Ledger(rules, self.slots, self._agenda)
+        self._lifecycle = Lifecycle(
+            rules, self._agenda, self.slots, self.ledger, rng, self._give_up
+        )
         # Why no more leases are given, once the pool is closed or has given up.
         self.ended: str | None = None
 
@@ -39,10 +41,18 @@ class Machine:
 
     def handle(self, event: Event, now: float) -> list[Command]:
         self._agenda.now = now
+        was_crowded = bool(self.ledger.waiters)
         self._apply(event)
         self._lifecycle.start_queued()
         while (slot := self.ledger.grant_next()) is not None:
             self._lifecycle.usage_changed(slot)
+        for ticket in self.ledger.exhausted():
+            self.ledger.remove(ticket)
+            message = f"Pool {self.rules.name!r} has no other instance."
+            self._agenda.emit(Refuse(ticket, message, exhausted=True))
+        if self.ledger.service_changed or (self.ledger.waiters and not was_crowded):
+            self.ledger.service_changed = False
+            self._agenda.commands.insert(0, Reshuffle())  # this event's grants are up to date
         if self.ledger.waiters and not self._agenda.is_set("long wait"):
             self._agenda.after("long wait", LONG_WAIT_SECONDS, self._warn_of_wait)
         commands, self._agenda.commands = self._agenda.commands, []
@@ -117,7 +127,7 @@ class Machine:
                 waited = f"had no free instance after {event.timeout:.3g} s"
                 self._refuse(ticket, f"Pool {name!r} {waited} {self.summary()}")
 
-            self.ledger.enqueue(ticket, event.label)
+            self.ledger.enqueue(event)
             self._agenda.after(ticket, event.timeout, expired)
 
     def _warn_of_wait(self) -> None:
@@ -143,10 +153,12 @@ class Machine:
         if event.outcome in ("suspect", "broken"):
             self._faulted(slot, event)
             return
-        if event.outcome == "worked":
-            if self.rules.single_use:
-                self._lifecycle.restart(slot, "used", "served its one client")
-                return
+        if self.rules.single_use and event.outcome != "unused":
+            self._lifecycle.restart(slot, "used", "served its one client")
+            return
+        if event.outcome == "busy":
+            self._lifecycle.rest(slot, event.rest)
+        elif event.outcome == "worked":
             self._count_episode(slot, worked=True)
         self._lifecycle.usage_changed(slot)
         self._lifecycle.recycle_if_due(slot)
@@ -154,21 +166,20 @@ class Machine:
     def _faulted(self, slot: Slot, event: events.Released) -> None:
         if event.outcome == "broken" or self.rules.single_use:
             self._lifecycle.restart(slot, "faulted", f"faulted: {event.detail}")
-        elif slot.doubted and slot.state == "ready":
+        elif not slot.doubted:
+            slot.doubted, slot.witnesses = True, frozenset(slot.leases)
+            self._lifecycle.doubt(slot)
+        elif event.ticket not in slot.witnesses:
             detail = f"passed its probe but faulted again: {event.detail}"
             self._lifecycle.restart(slot, "faulted", detail)
         else:
-            # With shared leases one failure is reported many times, and needs only one probe.
-            known = slot.doubted
-            slot.doubted = True
-            if not known:
-                self._lifecycle.doubt(slot)
+            self._lifecycle.recycle_if_due(slot)
 
     @staticmethod
     def _count_episode(slot: Slot, worked: bool) -> None:
         slot.episodes += 1
         if worked:
-            slot.doubted, slot.failures = False, 0
+            slot.doubted, slot.failures, slot.busy_replies = False, 0, 0
 
     def _holder_died(self, holder: int) -> None:
         self._agenda.cancel(("silent", holder))

@@ -17,6 +17,12 @@ WARN_EVERY_SECONDS = 60.0
 LONG_WAIT_SECONDS = 15.0
 # A slot that has failed again and again is not counted as back until it has been up this long.
 PROBATION_SECONDS = 10.0
+# Retries may hold this share of the pool, or a few leases if that is more, and wait at most so
+# long for their turn.
+RETRY_SHARE, LEAST_RETRIES, MAX_RETRY_DELAY = 0.2, 3, 5.0
+# The rest of a busy instance that names none doubles between the first two. None is longer than
+# the third.
+FIRST_REST, LONGEST_OWN_REST, LONGEST_REST = 0.05, 2.0, 300.0
 
 
 @dataclass(frozen=True, kw_only=True)

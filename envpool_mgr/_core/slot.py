@@ -31,8 +31,15 @@ class Slot:
     misses_left: int = 0
     # A holder reported a fault, and nothing has worked on this instance since.
     doubted: bool = False
+    # The leases from before that report. What they report is the same failure.
+    witnesses: frozenset[Ticket] = frozenset()
+    # It has said "busy" so often in a row, and is not offered while it rests.
+    busy_replies: int = 0
+    resting: bool = False
+    rests_until: float = 0.0
     # Failures in a row, which set the backoff.
     failures: int = 0
+    last_reason: Reason | None = None
     misconfigured: bool = False
     failed_at: float | None = None
     last_failure: str | None = None
@@ -47,6 +54,10 @@ class Slot:
 
     restarts: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(REASONS, 0))
     _seconds: dict[State, float] = field(default_factory=lambda: dict.fromkeys(STATES, 0.0))
+
+    @property
+    def in_service(self) -> bool:
+        return self.state == "ready" and not self.draining and not self.resting
 
     def enter(self, state: State, now: float) -> None:
         self._seconds[self.state] += now - self.since

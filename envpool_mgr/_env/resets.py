@@ -64,7 +64,8 @@ class Reset:
         if self._convicted is not None:
             raise PoisonInput(
                 f"{self} broke {len(self._broken)} instances, although the last had just been "
-                f"reset with other input. Last fault: {self._convicted.kind}: {self._convicted.detail}."
+                f"reset with other input. Last fault: {self._convicted.kind}: "
+                f"{self._convicted.detail}."
             )
 
     def _try_harmless_input(self, session: Session) -> None:

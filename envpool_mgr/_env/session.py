@@ -13,7 +13,7 @@ from envpool_mgr._env.inner import Step
 from envpool_mgr._env.options import EnvPlan
 from envpool_mgr._env.workers import InlineWorker, ProcessWorker, Worker
 from envpool_mgr._errors import describe_error
-from envpool_mgr._pool.lease import Lease
+from envpool_mgr._pool.lease import Lease, hand_back
 from envpool_mgr._pool.pool import info_of
 
 logger = logging.getLogger("envpool_mgr.env")
@@ -115,7 +115,7 @@ class Session:
             return
         if not self.worker.idle:
             self.lease.fail("its holder left in the middle of a call")
-        self.lease.hand_back("worked" if self.used else "unused")
+        hand_back(self.lease, "worked" if self.used else "unused")
 
     def _explain(self, problem: Faulted | Raised, deadline: float) -> BaseException:
         lease = self.lease

@@ -16,6 +16,7 @@ class PoolInfo:
     hostname: str
     owner_pid: int
     attached: bool
+    single_use: bool
     recycles: bool
     # The default time-outs, with the backend's in place of ours.
     timeouts: dict[str, float]

@@ -128,7 +128,8 @@ class Instances:
             raise StartFailed("it returned False")
 
     def _limited(self, life: Life, call: Callable[[Instance], None]) -> None:
-        assert life.instance is not None
+        if life.instance is None:
+            raise ConnectionError("it has not started")
         with contextlib.ExitStack() as held:
             for room in (life.room, self._room):
                 if not room.acquire(blocking=False):

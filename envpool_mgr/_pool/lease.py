@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_connection_error, load_rule
-from envpool_mgr._core.events import Outcome
+from envpool_mgr._core.events import Outcome, Wish
 from envpool_mgr._errors import PoolUnavailable, describe_error, printable
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.link import Link
@@ -20,7 +20,7 @@ from envpool_mgr._pool.link import Link
 logger = logging.getLogger("envpool_mgr.pool")
 
 # The pool times a request out itself, and explains why. This is for a pool that says nothing.
-_SLACK_SECONDS = 10.0
+SLACK_SECONDS = 10.0
 _RENEW_SECONDS = 2.0
 
 
@@ -41,7 +41,7 @@ class Lease:
     slot: int
     generation: int
 
-    def __init__(self, link: Link, timeout: float, holder: str | None) -> None:
+    def __init__(self, link: Link, holder: str | None) -> None:
         self._link = link
         self._number = link.next_number()
         self._lost: str | None = None
@@ -51,19 +51,7 @@ class Lease:
         self._vouched = False
         label = f"{holder or threading.current_thread().name} in process {os.getpid()}"
         self.holder = printable(label)
-        link.watch(self._number, self._lose)
-        try:
-            request = messages.Acquire(self._number, timeout, self.holder)
-            granted: messages.Granted = link.ask(request, timeout + _SLACK_SECONDS)
-        except BaseException:
-            # The grant may be on its way.
-            self.hand_back("unused")
-            raise
-        self.endpoint, self.slot, self.generation = (
-            granted.endpoint,
-            granted.slot,
-            granted.generation,
-        )
+        self._deal = -1
 
     @property
     def lost(self) -> str | None:
@@ -83,10 +71,9 @@ class Lease:
     def check(self, timeout: float | None = None) -> bool:
         """Has the pool probe the instance now, and blocks for the result."""
         if timeout is None:
-            timeout = self._link.info.timeouts["probe_timeout"] + _SLACK_SECONDS
+            timeout = 2 * self._link.info.timeouts["probe_timeout"] + SLACK_SECONDS
         try:
-            request = messages.Check(self._link.next_number(), self._number)
-            return bool(self._link.ask(request, timeout).value)
+            return bool(self._link.ask(check_request(self), timeout).value)
         except PoolUnavailable:
             return False
 
@@ -108,18 +95,18 @@ class Lease:
 
     def release(self) -> None:
         """Hands the instance back as healthy. Does not block; a second call does nothing."""
-        self.hand_back("worked")
+        self._hand_back("worked")
 
     def fail(self, detail: str, *, restart: bool = False) -> None:
         """Hands the instance back as suspect, to be probed; or, with `restart`, as broken."""
-        self.hand_back("broken" if restart else "suspect", detail)
+        self._hand_back("broken" if restart else "suspect", detail)
 
-    def hand_back(self, outcome: Outcome, detail: str = "") -> None:
-        """Ends the lease. `"unused"` says that nothing has connected to the instance."""
+    def _hand_back(self, outcome: Outcome, detail: str = "", rest: float | None = None) -> None:
         if not self._released:
             self._released = True
             self._link.unwatch(self._number)
-            self._link.tell(messages.Release(0, self._number, outcome, printable(detail[:1000])))
+            detail = printable(detail[:1000])
+            self._link.tell(messages.Release(0, self._number, outcome, detail, rest))
 
     def __enter__(self) -> Lease:
         return self
@@ -159,3 +146,32 @@ class Lease:
                 callback()
             except Exception:
                 logger.exception("An on_lost callback has failed.")
+
+
+# The rest is for the library's own holders, and no part of a lease's public face.
+
+
+def begin_request(
+    lease: Lease, timeout: float, wish: Wish | None = None, *, reuses: bool = False
+) -> messages.Acquire:
+    """Unless its answer goes to `grant`, the lease must be handed back: one may be on its way."""
+    lease._link.watch(lease._number, lease._lose)
+    return messages.Acquire(lease._number, timeout, lease.holder, wish, reuses)
+
+
+def grant(lease: Lease, granted: messages.Granted) -> Lease:
+    lease.endpoint, lease.slot = granted.endpoint, granted.slot
+    lease.generation, lease._deal = granted.generation, granted.deal
+    return lease
+
+
+def check_request(lease: Lease) -> messages.Check:
+    return messages.Check(lease._link.next_number(), lease._number)
+
+
+def is_reusable(lease: Lease) -> bool:
+    """Whether a new request would get as good a lease, at nobody's cost."""
+    return lease._deal >= lease._link.deal and lease.lost is None
+
+
+hand_back = Lease._hand_back

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from envpool_mgr._errors import PoolUnavailable, describe_error
+from envpool_mgr._errors import InstanceLost, PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
 from envpool_mgr._observe.counts import Counts, Tally
 from envpool_mgr._pool import messages
@@ -35,7 +35,8 @@ class Link:
         # Why the pool can no longer be reached.
         self.lost: str | None = None
         self._numbers = itertools.count(1)
-        self._asked: dict[int, Future[Any]] = {}
+        self.deal = 0
+        self._asked: dict[int, Callable[[messages.Reply], None]] = {}
         self._watched: dict[int, Callable[[str], None]] = {}
         self._tallies: dict[weakref.ref[Tally], None] = {}
         self._counting = threading.RLock()
@@ -66,19 +67,36 @@ class Link:
 
     def ask(self, message: messages.Request, timeout: float = ANSWER_SECONDS) -> Any:
         """Sends, and blocks for the reply. Raises `PoolUnavailable` if none comes."""
-        future = self._asked[message.number] = Future[Any]()
+        future = Future[Any]()
         try:
-            if self.lost is not None:
-                raise PoolUnavailable(self.lost)
-            self.tell(message)
-            return future.result(timeout)
+            self.submit(message, future.set_result)
+            return self.accept(future.result(timeout))
         except concurrent.futures.TimeoutError:
-            raise PoolUnavailable(
-                f"Pool {self.info.name!r} did not answer within {timeout:.3g} s. Its owner, "
-                f"process {self.info.owner_pid}, may be frozen."
-            ) from None
+            raise self.silence(timeout) from None
         finally:
-            self._asked.pop(message.number, None)
+            self.withdraw(message)
+
+    def submit(self, message: messages.Request, on_reply: Callable[[messages.Reply], None]) -> None:
+        """Sends, and calls `on_reply` on the link's thread. Give what it gets to `accept`."""
+        self._asked[message.number] = on_reply
+        if self.lost is not None:
+            raise PoolUnavailable(self.lost)
+        self.tell(message)
+
+    def withdraw(self, message: messages.Request) -> None:
+        self._asked.pop(message.number, None)
+
+    @staticmethod
+    def accept(reply: messages.Reply) -> Any:
+        if isinstance(reply, messages.Refused):
+            raise (InstanceLost if reply.exhausted else PoolUnavailable)(reply.message)
+        return reply
+
+    def silence(self, timeout: float) -> PoolUnavailable:
+        return PoolUnavailable(
+            f"Pool {self.info.name!r} did not answer within {timeout:.3g} s. Its owner, "
+            f"process {self.info.owner_pid}, may be frozen."
+        )
 
     def watch(self, lease: int, on_lost: Callable[[str], None]) -> None:
         self._watched[lease] = on_lost
@@ -158,11 +176,10 @@ class Link:
         if isinstance(reply, messages.Revoked):
             if (on_lost := self._watched.pop(reply.number, None)) is not None:
                 on_lost(reply.detail)
-        elif (future := self._asked.pop(reply.number, None)) is not None:
-            if isinstance(reply, messages.Refused):
-                future.set_exception(PoolUnavailable(reply.message))
-            else:
-                future.set_result(reply)
+        elif isinstance(reply, messages.Reshuffled):
+            self.deal = reply.number
+        elif (on_reply := self._asked.pop(reply.number, None)) is not None:
+            on_reply(reply)
 
     def _disown(self) -> None:
         self.lost = "This lease belongs to the process that this one was forked from."

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._core.events import Outcome
+from envpool_mgr._core.events import Outcome, Wish
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus
@@ -32,12 +32,16 @@ class Hello(Message):
 class Acquire(Message):
     timeout: float
     label: str
+    wish: Wish | None
+    # The holder may use the lease for one call after another, until it is told `Reshuffled`.
+    reuses: bool
 
 
 class Release(Message):
     lease: int
     outcome: Outcome
     detail: str
+    rest: float | None
 
 
 class EndEpisode(Message):
@@ -79,10 +83,17 @@ class Granted(Message):
     slot: int
     generation: int
     endpoint: Endpoint
+    # The latest `Reshuffled`, or -1 if others are waiting.
+    deal: int
 
 
 class Refused(Message):
     message: str
+    exhausted: bool = False
+
+
+class Reshuffled(Message):
+    """`number` counts these."""
 
 
 class Revoked(Message):
@@ -97,7 +108,7 @@ class Status(Message):
     value: PoolStatus
 
 
-Reply = Granted | Refused | Revoked | Answer | Status
+Reply = Granted | Refused | Reshuffled | Revoked | Answer | Status
 
 _encode = msgspec.msgpack.Encoder().encode
 

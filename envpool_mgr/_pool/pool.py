@@ -22,7 +22,7 @@ from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.info import PoolInfo
-from envpool_mgr._pool.lease import Lease
+from envpool_mgr._pool.lease import SLACK_SECONDS, Lease, begin_request, grant, hand_back
 from envpool_mgr._pool.link import link_to
 
 if TYPE_CHECKING:
@@ -158,6 +158,7 @@ class Pool:
             hostname=socket.gethostname(),
             owner_pid=owner.pid,
             attached=rules.attached,
+            single_use=rules.single_use,
             recycles=bool(rules.recycle),
             timeouts=timeouts,
             fault_on=fault_on,
@@ -190,7 +191,13 @@ class Pool:
         Raises `PoolUnavailable` if the time runs out, or the pool has given up or is gone.
         """
         timeout = self._timeout(timeout)
-        return Lease(link_to(self._info), timeout, holder)
+        link = link_to(self._info)
+        lease = Lease(link, holder)
+        try:
+            return grant(lease, link.ask(begin_request(lease, timeout), timeout + SLACK_SECONDS))
+        except BaseException:
+            hand_back(lease, "unused")
+            raise
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Blocks until every slot is ready. Raises `PoolUnavailable` as `lease` does."""

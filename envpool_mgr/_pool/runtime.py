@@ -62,6 +62,10 @@ class Runtime:
         )
         self._holders: dict[int, _Holder] = {}
         self._holder_ids = itertools.count(1)
+        self._reusers: set[int] = set()
+        self._deal = 0
+        # For each slot that is being checked, the callers that came too late for that probe.
+        self._checks: dict[int, list[Callable[[bool], None]]] = {}
         self._tick: asyncio.TimerHandle | None = None
         self._counts = Counts()
         self._acquire_durations = Histogram()
@@ -92,20 +96,23 @@ class Runtime:
 
     def disconnect(self, holder: int) -> None:
         del self._holders[holder]
+        self._reusers.discard(holder)
         self._dispatch(events.HolderDied(holder))
 
     def receive(self, holder: int, message: messages.Request) -> None:
         asker = Ticket(holder, message.number)
         value: bool | bytes | None = None
         match message:
-            case messages.Acquire(_, timeout, label):
-                return self._dispatch(events.Requested(asker, label, timeout))
+            case messages.Acquire(_, timeout, label, wish, reuses):
+                if reuses:
+                    self._reusers.add(holder)
+                return self._dispatch(events.Requested(asker, label, timeout, wish))
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
             case messages.GetStatus(number):
                 return self._send(holder, messages.Status(number, self.status()))
-            case messages.Release(_, lease, outcome, detail):
-                self._dispatch(events.Released(Ticket(holder, lease), outcome, detail))
+            case messages.Release(_, lease, outcome, detail, rest):
+                self._dispatch(events.Released(Ticket(holder, lease), outcome, detail, rest))
             case messages.EndEpisode(_, lease, worked):
                 self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked))
                 value = self._machine.may_keep(Ticket(holder, lease))
@@ -174,12 +181,18 @@ class Runtime:
                 instance = self.instances.lives[slot].instance
                 assert instance is not None
                 self._acquire_durations.observe(waited)
-                granted = messages.Granted(ticket.number, slot, generation, instance.endpoint)
+                deal = -1 if self._machine.ledger.waiters else self._deal
+                granted = messages.Granted(ticket.number, slot, generation, instance.endpoint, deal)
                 self._send(ticket.holder, granted)
             case commands.Work():
                 self.instances.run(command)
-            case commands.Refuse(ticket, text):
-                self._send(ticket.holder, messages.Refused(ticket.number, text + self._pointer()))
+            case commands.Refuse(ticket, text, exhausted):
+                refused = messages.Refused(ticket.number, text + self._pointer(), exhausted)
+                self._send(ticket.holder, refused)
+            case commands.Reshuffle():
+                self._deal += 1
+                for holder in self._reusers:
+                    self._send(holder, messages.Reshuffled(self._deal))
             case commands.Revoke(ticket, detail):
                 self._send(ticket.holder, messages.Revoked(ticket.number, detail))
             case commands.NoteRestart():
@@ -195,18 +208,33 @@ class Runtime:
 
     def _check(self, asker: Ticket, lease: Ticket) -> None:
         def answer(passed: bool) -> None:
-            if not deadline.cancelled():
-                deadline.cancel()
-                self._answer(asker, passed and lease in self._machine.ledger.leases)
+            self._answer(asker, passed and lease in self._machine.ledger.leases)
 
         slot = self._machine.ledger.leases.get(lease)
         if slot is None:
             self._answer(asker, False)
         elif self._rules.single_use:
-            deadline = self._loop.call_later(_EXIT_NOTICE_SECONDS, answer, True)
+            self._loop.call_later(_EXIT_NOTICE_SECONDS, answer, True)
+        elif slot.index in self._checks:
+            self._checks[slot.index].append(answer)
         else:
-            deadline = self._loop.call_later(self._rules.probe_timeout, answer, False)
-            self.instances.probe(slot.index, lambda passed: self._soon(lambda: answer(passed)))
+            self._probe_for(slot.index, [answer])
+
+    def _probe_for(self, slot: int, answers: list[Callable[[bool], None]]) -> None:
+        """One probe at a time serves all who asked before it began."""
+
+        def done(passed: bool) -> None:
+            if deadline.cancelled():
+                return
+            deadline.cancel()
+            for answer in answers:
+                answer(passed)
+            if later := self._checks.pop(slot):
+                self._probe_for(slot, later)
+
+        self._checks[slot] = []
+        deadline = self._loop.call_later(self._rules.probe_timeout, done, False)
+        self.instances.probe(slot, lambda passed: self._soon(lambda: done(passed)))
 
     def _watch_holders(self) -> None:
         # We look at the process and ask for no heartbeat, which a holder could not send while one

@@ -4,7 +4,7 @@ import itertools
 import random
 
 from envpool_mgr._core import commands, events
-from envpool_mgr._core.events import Ticket
+from envpool_mgr._core.events import Ticket, Wish
 from envpool_mgr._core.machine import Machine
 from envpool_mgr._options import RecycleLimits
 from tests.core.world import rules
@@ -35,9 +35,9 @@ class Bench:
             self.send(events.Ticked())
         self.now = end
 
-    def lease(self, holder=1, timeout=5):
+    def lease(self, holder=1, timeout=5, wish=None):
         ticket = Ticket(holder, next(self._numbers))
-        self.send(events.Requested(ticket, f"holder {holder}", timeout))
+        self.send(events.Requested(ticket, f"holder {holder}", timeout, wish))
         return ticket
 
     def kill(self, slot):
@@ -262,3 +262,37 @@ def test_a_long_wait_is_explained_while_it_lasts():
     bench.wait(1000)
     assert bench.times(commands.Announce) == [15, 75]
     assert "Slot 0 is held by holder 1" in bench.all(commands.Announce)[0].message
+
+
+def granted(bench):
+    return [grant.ticket for grant in bench.all(commands.Grant)]
+
+
+def test_the_retry_budget_delays_retries_and_never_fails_one():
+    bench, retry = Bench(size=2, capacity=10), Wish(avoid=((0, 1),))
+    retries = [bench.lease(timeout=600, wish=retry) for _ in range(8)]
+    plain = bench.lease()
+    assert granted(bench) == [*retries[:4], plain]
+    bench.send(events.Released(retries[0], "worked"))
+    assert granted(bench)[-1] == retries[4]
+    bench.wait(5)
+    assert granted(bench)[-3:] == retries[5:]
+    assert {grant.slot for grant in bench.all(commands.Grant) if grant.ticket in retries} == {1}
+
+
+def test_calls_on_their_last_chance_do_not_share_an_instance():
+    bench, last = Bench(size=2, capacity=10), Wish(avoid=((0, 0), (1, 0)))
+    tickets = [bench.lease(timeout=600, wish=last) for _ in range(3)]
+    bench.wait(100)
+    assert [grant.slot for grant in bench.all(commands.Grant)] == [0, 1]
+    bench.wait(201)
+    assert granted(bench) == tickets
+
+
+def test_one_failure_that_many_shared_leases_report_restarts_nothing():
+    bench = Bench(size=1, capacity=4)
+    for ticket in [bench.lease() for _ in range(4)]:
+        bench.send(events.Released(ticket, "suspect"))
+    assert bench.slots[0].generation == 1
+    bench.send(events.Released(bench.lease(), "suspect"))
+    assert bench.slots[0].generation == 2

@@ -11,6 +11,8 @@ from envpool_mgr._core.machine import Machine
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._options import RecycleLimits
 
+OUTCOMES = ["worked", "worked", "unused", "busy", "suspect", "broken"]
+
 
 def rules(**changes):
     usual = {
@@ -68,6 +70,7 @@ class World:
         self._later, self._numbers = [], itertools.count()
         self.processes = {}
         self.waiting, self.held, self.silent = [], {}, set()
+        self.wishes = {}
         self.holders = [0, 1, 2]
 
     def run(self):
@@ -95,7 +98,7 @@ class World:
 
     def is_whole(self):
         return all(
-            slot.state == "ready" and self.processes[slot.index].state == "running"
+            slot.in_service and self.processes[slot.index].state == "running"
             for slot in self.machine.slots
         )
 
@@ -129,9 +132,9 @@ class World:
         move = rng.choice(["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder"])
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
-            self.request(rng.choice([0, 1, 10, 100]))
+            self.request(rng.choice([0, 1, 10, 100]), self.wish() if rng.random() < 0.3 else None)
         elif move == "release" and tickets:
-            self.release(rng.choice(tickets), rng.choice(["worked", "worked", "suspect", "broken"]))
+            self.release(rng.choice(tickets), rng.choice(OUTCOMES))
         elif move == "episode" and tickets:
             self.send(events.EpisodeEnded(rng.choice(tickets), worked=True))
         elif move == "harm":
@@ -155,15 +158,24 @@ class World:
         self.held = {ticket: at for ticket, at in self.held.items() if ticket.holder != holder}
         self.send(events.HolderDied(holder))
 
-    def request(self, timeout):
+    def wish(self):
+        instances = [(slot, process.generation) for slot, process in self.processes.items()]
+        avoid = self.rng.sample(instances, self.rng.randint(0, min(2, len(instances))))
+        return events.Wish(tuple(avoid), self.rng.choice([None, *instances]))
+
+    def request(self, timeout, wish=None):
         ticket = events.Ticket(self.rng.choice(self.holders), next(self._numbers))
         self.waiting.append(ticket)
-        self.send(events.Requested(ticket, "someone", timeout))
+        if wish is not None:
+            self.wishes[ticket] = wish
+        self.send(events.Requested(ticket, "someone", timeout, wish))
 
     def release(self, ticket, outcome):
         if ticket in self.waiting:
             self.waiting.remove(ticket)
-        self.held.pop(ticket, None)
+        slot = self.held.pop(ticket, None)
+        if slot is not None and outcome == "unused":
+            self.processes[slot].has_served = False
         self.send(events.Released(ticket, outcome))
         if self.stormy:
             self.post(events.Released(ticket, outcome))
@@ -194,7 +206,10 @@ class World:
                 self.at(self.delay(), lambda p=self.processes[slot]: self.stop(command, p))
             case commands.Grant(ticket, slot, generation, _):
                 process = self.processes[slot]
-                assert ticket == self.waiting.pop(0), "served out of order"
+                passed = self.waiting[: self.waiting.index(ticket)]
+                assert all(other in self.wishes for other in passed), "served out of order"
+                assert (slot, generation) not in self.wishes.get(ticket, events.Wish()).avoid
+                self.waiting.remove(ticket)
                 assert generation == process.generation
                 assert process.prepared or not self.rules.prepares, "offered unprepared"
                 assert not process.tainted, "shared with a silent holder"
@@ -225,7 +240,7 @@ class World:
         for slot in slots:
             load = loads.count(slot.index)
             assert load <= rules.capacity, "over capacity"
-            has_room = slot.state == "ready" and not slot.draining and load < rules.capacity
-            assert not (has_room and self.waiting), "somebody waits beside a free instance"
+            if slot.in_service and load < rules.capacity:
+                assert set(self.waiting) <= set(self.wishes), "somebody waits beside a free seat"
         starting = sum(slot.state == "starting" for slot in slots)
         assert rules.attached or starting <= rules.max_starting, "too many starts at once"
