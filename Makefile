@@ -7,7 +7,7 @@ PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.v
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
 NEWEST := $(VENV)/newest-gymnasium
 
-.PHONY: demo sumo-demo carla-demo test quick lint soak scale proto constraints
+.PHONY: demo sumo-demo carla-demo test quick lint soak scale bench-services proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
@@ -33,6 +33,9 @@ lint: $(VENV)/.dev
 
 soak scale: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$@
+
+bench-services: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.services
 
 proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Ienvpool_mgr/_rpc env.proto \

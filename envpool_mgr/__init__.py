@@ -1,5 +1,6 @@
 """Keeps reinforcement-learning runs alive, and their data clean, when simulators fail."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._backends.attached import Attached
@@ -23,16 +24,26 @@ from envpool_mgr._pool.pool import Pool
 
 if TYPE_CHECKING:
     from envpool_mgr._rpc import GrpcEnv, GrpcProbe, GrpcServer, RemoteEnvError
+    from envpool_mgr._services import (
+        BlockingServicePool,
+        Gateway,
+        Reply,
+        ServicePool,
+        StickyServer,
+        StreamedReply,
+    )
 
 __all__ = [
     "FAULT_KEY",
     "Attached",
+    "BlockingServicePool",
     "Command",
     "ConfigError",
     "Endpoint",
     "EnvPoolError",
     "Fault",
     "FaultBudgetExceeded",
+    "Gateway",
     "GrpcEnv",
     "GrpcProbe",
     "GrpcServer",
@@ -45,17 +56,20 @@ __all__ = [
     "PoolStatus",
     "PoolUnavailable",
     "RemoteEnvError",
+    "Reply",
     "ResilientEnv",
+    "ServicePool",
     "SlotStatus",
+    "StickyServer",
+    "StreamedReply",
     "TcpProbe",
     "read_incidents",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # gRPC is loaded on first use: every env's process imports this package, and few need it.
+    # gRPC and aiohttp are loaded on first use: every env's process imports this package.
     if name in __all__:
-        from envpool_mgr import _rpc
-
-        return getattr(_rpc, name)
+        part = "_rpc" if name.startswith(("Grpc", "Remote")) else "_services"
+        return getattr(importlib.import_module(f"{__name__}.{part}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,8 @@ import ipaddress
 
 from envpool_mgr._errors import ConfigError
 
+TOKEN_VARIABLE = "ENVPOOL_MGR_TOKEN"
+
 
 def check_exposure(host: str, token: str | None, option: str) -> None:
     """Raises `ConfigError` if `host` is reachable from other machines and there is no token."""

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from envpool_mgr._cli.drill import drill
+from envpool_mgr._cli.gateway import gateway
 from envpool_mgr._cli.serve_env import serve_env
 from envpool_mgr._cli.text import harmless
 from envpool_mgr._errors import EnvPoolError
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(drill)
+app.command()(gateway)
 app.command()(serve_env)
 
 

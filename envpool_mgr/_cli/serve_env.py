@@ -2,13 +2,13 @@
 
 import logging
 import os
-import signal
 import sys
-import threading
 from typing import Annotated
 
 import typer
 
+from envpool_mgr._backends.listening import TOKEN_VARIABLE
+from envpool_mgr._cli.serving import wait_for_signal
 from envpool_mgr._env.recipe import make_named
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.server import EnvServer
@@ -22,7 +22,7 @@ def serve_env(
     env: EnvArgument,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 50051,
     host: Annotated[
-        str, typer.Option(help=f"Beyond loopback, set {schema.TOKEN_VARIABLE} too.")
+        str, typer.Option(help=f"Beyond loopback, set {TOKEN_VARIABLE} too.")
     ] = "127.0.0.1",
     render_mode: Annotated[str | None, typer.Option(help="Passed to the factory.")] = None,
     max_streams: Annotated[
@@ -42,17 +42,11 @@ def serve_env(
         lambda: make_named(env, **({"render_mode": render_mode} if render_mode else {})),
         host=host,
         port=port,
-        token=os.environ.get(schema.TOKEN_VARIABLE),
+        token=os.environ.get(TOKEN_VARIABLE),
         max_streams=max_streams,
         max_message_bytes=max_message_bytes,
     )
-    stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    print(f"Serving {env} on {server.endpoint.address}", flush=True)
-    # Python runs handlers in this thread, but the kernel may hand the signal to another.
-    while not stopping.wait(0.2):
-        pass
+    wait_for_signal(f"Serving {env} on {server.endpoint.address}")
     server.close()
     sys.stdout.flush()
     os._exit(0)  # a normal exit would wait for an env that is stuck in a step

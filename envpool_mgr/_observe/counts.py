@@ -9,7 +9,7 @@ from typing import Literal, get_args
 FaultKind = Literal["timeout", "crash", "disconnect", "stalled", "bad_data"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 OUTCOMES = ("terminated", "truncated", "fault")
-OPERATIONS = ("step", "reset")
+OPERATIONS = ("step", "reset", "request")
 BUCKETS = (1e-4, 5e-4, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 

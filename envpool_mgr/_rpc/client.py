@@ -12,6 +12,7 @@ import grpc
 import gymnasium as gym
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.listening import TOKEN_VARIABLE
 from envpool_mgr._env.deadlines import current_deadlines
 from envpool_mgr._env.portable import RemoteTraceback
 from envpool_mgr._errors import ConfigError
@@ -65,7 +66,7 @@ class GrpcEnv(gym.Env[Any, Any]):
         self._reset_timeout = seconds(
             "reset_timeout", defaults.reset_timeout if reset_timeout is None else reset_timeout
         )
-        token = token or os.environ.get(schema.TOKEN_VARIABLE)
+        token = token or os.environ.get(TOKEN_VARIABLE)
         self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
         self._stream: Stream | None = None
         self._closers = contextlib.ExitStack()

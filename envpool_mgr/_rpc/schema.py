@@ -12,7 +12,6 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 SERVICE = "envpool_mgr.v1.Env"
-TOKEN_VARIABLE = "ENVPOOL_MGR_TOKEN"
 DEFAULT_MAX_MESSAGE_BYTES = 64 * 2**20
 
 _pool = descriptor_pool.DescriptorPool()

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import check_exposure, is_authorized
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
 from envpool_mgr._env.old_gym import as_gymnasium
 from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._rpc import schema
@@ -45,7 +45,7 @@ class EnvServer:
         max_streams: int,
         max_message_bytes: int,
     ) -> None:
-        check_exposure(host, token, f"the environment variable {schema.TOKEN_VARIABLE}")
+        check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
         self._factory = factory
         self._token = token
         self._max_streams = max_streams

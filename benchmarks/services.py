@@ -1,0 +1,114 @@
+"""Requests a second of `ServicePool` beside bare aiohttp, and the latency that the gateway adds.
+
+Run it with `make bench-services`. The server is a stand-in that answers in 20 ms. The contenders
+take turns, and each result is the median of paired ratios or differences.
+"""
+
+import asyncio
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+
+import aiohttp
+from aiohttp import web
+
+from envpool_mgr import Command, HttpProbe, Pool, ServicePool
+
+REQUESTS, ROUNDS = 6000, 7
+JOB = {"prompt": "x" * 200}
+
+
+def serve(port):
+    async def handle(request):
+        await request.read()
+        await asyncio.sleep(0.02 if request.path == "/slow" else 0)
+        return web.json_response({"score": 1.0})
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handle)
+    web.run_app(app, host="127.0.0.1", port=port, access_log=None, backlog=2048, print=None)
+
+
+async def rate(call, at_once):
+    async def caller(numbers):
+        for _ in numbers:
+            assert (await call())["score"] == 1
+
+    async def run(requests):
+        numbers, started = iter(range(requests)), time.perf_counter()
+        await asyncio.gather(*(caller(numbers) for _ in range(at_once)))
+        return requests / (time.perf_counter() - started)
+
+    await run(at_once)  # opens the connections
+    return await run(REQUESTS)
+
+
+def bare_session():
+    connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=30))
+
+
+async def post(session, url):
+    async with session.post(url, json=JOB) as reply:
+        return await reply.json()
+
+
+async def compare(pool, at_once):
+    """The rates of bare aiohttp and of the pool, in each round."""
+    url = pool.status().slots[0].endpoint.url + "/slow"
+
+    async def pooled():
+        return (await services.post("/slow", json=JOB, idempotent=True)).json()
+
+    async with bare_session() as session, ServicePool(pool) as services:
+        calls = (lambda: post(session, url), pooled)
+        return [[await rate(call, at_once) for call in calls] for _ in range(ROUNDS)]
+
+
+def measure(pool, at_once):
+    return asyncio.run(compare(pool, at_once))
+
+
+async def added_latency(direct, gateway):
+    async def seconds(url):
+        started = time.perf_counter()
+        await post(session, f"{url}/v1/completions")
+        return time.perf_counter() - started
+
+    async with bare_session() as session:
+        return sorted([await seconds(gateway) - await seconds(direct) for _ in range(2000)])
+
+
+def main():
+    backend = Command([sys.executable, "-m", "benchmarks.services", "{port}"], probe=HttpProbe())
+    with (
+        Pool(backend, capacity=512) as pool,
+        multiprocessing.get_context("spawn").Pool(1) as elsewhere,
+    ):
+        pool.wait_ready(60)
+        print("pool    at once  aiohttp  ServicePool  ratio")
+        for at_once in (128, 512):
+            for name, run in (
+                ("local", measure),
+                ("handle", lambda *a: elsewhere.apply(measure, a)),
+            ):
+                rounds = run(pool, at_once)
+                bare, ours = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+                ratio = statistics.median(ours / bare for bare, ours in rounds)
+                print(f"{name:8}{at_once:7}{bare:9.0f}{ours:13.0f}{ratio:7.2f}", flush=True)
+
+        direct = pool.status().slots[0].endpoint.url
+        argv = [sys.executable, "-m", "envpool_mgr", "gateway", direct, "--port", "0"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as gateway:
+            try:
+                added = asyncio.run(added_latency(direct, gateway.stdout.readline().split()[-1]))
+            finally:
+                gateway.terminate()
+    median, worst = (added[int(share * len(added))] * 1000 for share in (0.5, 0.99))
+    print(f"The gateway adds {median:.2f} ms, and {worst:.2f} ms at the 99th percentile.")
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1])) if sys.argv[1:] else main()

@@ -1,0 +1,120 @@
+"""`envpool-mgr gateway`."""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envpool_mgr._backends.attached import Attached
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
+from envpool_mgr._backends.probes import HttpProbe, Probe
+from envpool_mgr._backends.process import Process
+from envpool_mgr._cli.serving import wait_for_signal
+from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._options import DEFAULT_TIMEOUTS
+from envpool_mgr._pool.pool import Pool
+
+
+class _AllPaths(Probe):
+    def __init__(self, paths: list[str]) -> None:
+        self._probes = [HttpProbe(path) for path in paths]
+
+    def check(self, endpoint: Endpoint, timeout: float) -> None:
+        for probe in self._probes:
+            probe.check(endpoint, timeout)
+
+
+def _hook(command: str) -> Callable[[Endpoint], None]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise ConfigError(f"--prepare is not a command: {error}.") from None
+
+    def prepare(endpoint: Endpoint) -> None:
+        process = Process([word.replace("{url}", endpoint.url) for word in words])
+        ending = process.wait(DEFAULT_TIMEOUTS["startup_timeout"])
+        process.stop()
+        if ending is None or ending.code:
+            raise RuntimeError(f"the command {ending or 'did not finish'}")
+
+    return prepare
+
+
+def gateway(
+    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="The replicas.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
+    host: Annotated[
+        str, typer.Option(help=f"Beyond loopback, set {TOKEN_VARIABLE}.")
+    ] = "127.0.0.1",
+    health: Annotated[
+        list[str] | None,
+        typer.Option(help="A path that must give 2xx. Repeat it for more. Default: /health."),
+    ] = None,
+    prepare: Annotated[
+        str | None,
+        typer.Option(help="A command that must succeed before a replica is let in. It gets {url}."),
+    ] = None,
+    idempotent: Annotated[
+        list[str] | None, typer.Option(help="A further route that is safe to repeat. * matches.")
+    ] = None,
+    pin_header: Annotated[
+        str, typer.Option(help="Requests with the same value go to the same replica.")
+    ] = "X-Session-ID",
+    capacity: Annotated[int, typer.Option(help="Requests at once for each replica.")] = 256,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds for a reply, or between two parts of a stream.")
+    ] = 600.0,
+    acquire_timeout: Annotated[
+        float, typer.Option(help="Seconds that a request waits out an outage.")
+    ] = DEFAULT_TIMEOUTS["acquire_timeout"],
+    probe_interval: float = DEFAULT_TIMEOUTS["probe_interval"],
+    probe_timeout: float = DEFAULT_TIMEOUTS["probe_timeout"],
+    max_body_bytes: Annotated[int, typer.Option(help="A larger request gets 413.")] = 128 * 2**20,
+    metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics.")] = None,
+    log_dir: Annotated[Path | None, typer.Option(help="For the incident journal.")] = None,
+) -> None:
+    """Give HTTP replicas one address that outlasts their failures, until Ctrl-C or SIGTERM.
+
+    Example: envpool-mgr gateway http://127.0.0.1:8001 http://127.0.0.1:8002 --port 8000
+    """
+    from envpool_mgr._services import Gateway  # aiohttp would slow the start of every serve-env
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("envpool_mgr").setLevel(logging.INFO)
+    token = os.environ.get(TOKEN_VARIABLE)
+    check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
+    with (
+        Pool(
+            Attached(urls, probe=_AllPaths(health or ["/health"])),
+            name="gateway",
+            capacity=capacity,
+            prepare=_hook(prepare) if prepare and prepare.strip() else None,
+            probe_interval=probe_interval,
+            probe_timeout=probe_timeout,
+            log_dir=log_dir,
+        ) as pool,
+        Gateway(
+            pool,
+            port=port,
+            host=host,
+            token=token,
+            idempotent=idempotent or (),
+            pin_header=pin_header,
+            timeout=timeout,
+            acquire_timeout=acquire_timeout,
+            max_body_bytes=max_body_bytes,
+        ) as served,
+    ):
+
+        def check() -> None:
+            if ended := pool.status().ended:
+                raise PoolUnavailable(ended)
+
+        if metrics_port is not None:
+            print(f"Metrics at {pool.serve_metrics(metrics_port, host=host, token=token)}")
+        wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", check)

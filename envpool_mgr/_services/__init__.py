@@ -1,0 +1,15 @@
+"""HTTP services on a pool, and a gateway in front of them."""
+
+from envpool_mgr._services.blocking import BlockingServicePool
+from envpool_mgr._services.calls import Reply
+from envpool_mgr._services.gateway import Gateway
+from envpool_mgr._services.service_pool import ServicePool, StickyServer, StreamedReply
+
+__all__ = [
+    "BlockingServicePool",
+    "Gateway",
+    "Reply",
+    "ServicePool",
+    "StickyServer",
+    "StreamedReply",
+]

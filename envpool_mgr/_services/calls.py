@@ -1,0 +1,123 @@
+"""A request, its reply, and the ways in which an attempt can fail."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+from urllib.parse import quote, urlencode
+
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._observe.counts import FaultKind
+from envpool_mgr._options import optional, seconds
+
+_NO_JSON: Any = object()
+
+
+class CallOptions(TypedDict, total=False):
+    """The keyword arguments of a request.
+
+    Attributes:
+        json: A body, to be sent as JSON.
+        data: A body of bytes or text.
+        params: The query.
+        headers: Further headers.
+        idempotent: It does no harm to run it twice, so it may fail over even after it was sent.
+        timeout: Seconds for each attempt, in place of the pool's.
+        pin: Calls with the same value go to the same instance, for as long as that lives.
+    """
+
+    json: Any
+    data: bytes | str | None
+    params: Mapping[str, Any] | None
+    headers: Mapping[str, str] | None
+    idempotent: bool
+    timeout: float | None
+    pin: str | None
+
+
+class Call:
+    """A request that can be sent any number of times."""
+
+    __slots__ = ("body", "headers", "idempotent", "method", "pin", "target", "timeout")
+
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        *,
+        json: Any = _NO_JSON,
+        data: bytes | str | None = None,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        idempotent: bool = False,
+        timeout: float | None = None,
+        pin: str | None = None,
+    ) -> None:
+        if not path.startswith("/"):
+            raise ConfigError(
+                f"path must start with '/', since the pool picks the host; got {path!r}."
+            )
+        self.method = method.upper()
+        self.target = quote(path, safe="/%?&=:@!$'()*+,;[]", errors="surrogateescape")
+        if params:
+            self.target += ("&" if "?" in path else "?") + urlencode(params, doseq=True)
+        self.headers = headers
+        if json is not _NO_JSON:
+            if data is not None:
+                raise ConfigError("Pass json or data, not both.")
+            data = _dumps(json)
+            self.headers = {"Content-Type": "application/json", **(headers or {})}
+        if not isinstance(data, bytes | str | None):
+            raise ConfigError("data must be bytes or text, since a retry sends it again.")
+        self.body = data.encode() if isinstance(data, str) else data
+        self.idempotent = idempotent
+        self.timeout = optional(seconds, "timeout", timeout)
+        self.pin = pin
+
+    def fingerprint(self) -> bytes:
+        return hashlib.sha256(
+            f"{self.method} {self.target}\n".encode() + (self.body or b"")
+        ).digest()
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.target.partition('?')[0][:200]}"  # a query can hold a key
+
+
+_dumps = json.dumps
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A whole HTTP reply. `slot` is the instance that gave it."""
+
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    slot: int
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 400
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+
+@dataclass(eq=False)
+class Missed(Exception):
+    """An attempt gave no reply for the caller.
+
+    `how` is "refused" if no connection could be made, "stale" if the server had closed it before
+    the request came, and "busy" for 429 and 503. Only after "lost" may the request have run.
+    """
+
+    how: Literal["refused", "stale", "busy", "lost"]
+    detail: str
+    kind: FaultKind = "disconnect"
+    retry_after: float | None = None

@@ -1,0 +1,80 @@
+"""The HTTP session, and how to tell a stale keep-alive connection from a dropped one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import socket
+from contextvars import ContextVar
+from typing import Any
+
+import aiohttp
+
+# Less than any common server keeps an idle connection.
+_KEEPALIVE_SECONDS = 1.0
+_BYTES_ACKED = slice(120, 128)  # in Linux's struct tcp_info
+
+
+class Tap:
+    """Looks at one attempt's connection, also after aiohttp has closed it.
+
+    A server's FIN acknowledges all that it had received. If it acknowledges nothing of our request,
+    the server closed before the request came, and so has not run it.
+    """
+
+    __slots__ = ("_acked", "_socket", "connected")
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._acked = 0
+        self.connected = False
+
+    def attach(self, sock: Any) -> None:
+        self.connected = True
+        with contextlib.suppress(OSError, AttributeError):
+            self._acked = _bytes_acked(sock)
+            if self._acked > 1:  # else it is new, and only its SYN has been acknowledged
+                self._socket = sock.dup()
+
+    def was_stale(self, error: Exception) -> bool:
+        # After a bare reset nothing can be told.
+        saw_fin = isinstance(error, aiohttp.ServerDisconnectedError) or (
+            isinstance(error, OSError) and error.errno == errno.EPIPE
+        )
+        return saw_fin and self._socket is not None and _bytes_acked(self._socket) == self._acked
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+
+current_tap: ContextVar[Tap] = ContextVar("tap")
+
+
+def _bytes_acked(sock: Any) -> int:
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
+    return int.from_bytes(info[_BYTES_ACKED], "little")
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Any:
+        connection = await super().connect(*args, **kwargs)
+        transport = connection.transport
+        current_tap.get().attach(transport and transport.get_extra_info("socket"))
+        return connection
+
+
+def open_session(*, verbatim: bool) -> aiohttp.ClientSession:
+    """With `verbatim`, it neither adds headers nor decompresses."""
+    added = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
+    session = aiohttp.ClientSession(
+        connector=_Connector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),  # the pool limits
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=not verbatim,
+        skip_auto_headers=added if verbatim else None,
+    )
+    # It would send a PUT or DELETE a second time by itself.
+    session._retry_connection = False
+    return session

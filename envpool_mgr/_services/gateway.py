@@ -1,0 +1,229 @@
+"""One stable address in front of a pool of HTTP services."""
+
+from __future__ import annotations
+
+import fnmatch
+import logging
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.listening import check_exposure, is_authorized
+from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
+from envpool_mgr._forks import private
+from envpool_mgr._options import count
+from envpool_mgr._pool.pool import Pool
+from envpool_mgr._services.loop_thread import LoopThread
+from envpool_mgr._services.service_pool import ServicePool, StreamedReply
+
+_SAFE_TO_REPEAT = (
+    "*/completions",
+    "*/generate",
+    "*/generate_stream",
+    "*/embed",
+    "*/embeddings",
+)
+_HOP_BY_HOP = frozenset(
+    {
+        *("connection", "content-length", "expect", "host", "keep-alive", "proxy-authenticate"),
+        *(
+            "proxy-authorization",
+            "proxy-connection",
+            "te",
+            "trailer",
+            "transfer-encoding",
+            "upgrade",
+        ),
+    }
+)
+# The status, and OpenAI's type and code.
+_ERRORS: dict[type[Exception], tuple[int, str, str]] = {
+    PoolUnavailable: (503, "server_error", "pool_unavailable"),
+    InstanceLost: (502, "server_error", "instance_lost"),
+    ConfigError: (502, "server_error", "reply_too_large"),
+    PoisonInput: (400, "invalid_request_error", "poison_input"),
+}
+
+logger = logging.getLogger("envpool_mgr.gateway")
+
+
+class _WithoutRequestBytes(logging.Filter):
+    """aiohttp's report of a malformed request quotes its line, which may hold a key."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if type(error).__module__.startswith("aiohttp.http_exceptions"):
+            record.exc_info = None
+        return True
+
+
+logger.addFilter(_WithoutRequestBytes())
+
+
+class _Verbatim(ServicePool):
+    _verbatim = True
+
+
+class Gateway:
+    """A reverse proxy over a pool, for clients that take one `base_url`.
+
+    `with` runs it in a thread of its own, and `async with` on your loop. `url` is its address.
+
+    Args:
+        pool: A `Pool`, or a handle to one. Set its `capacity`.
+        port: 0 picks a free one.
+        host: Beyond loopback it needs a `token`.
+        token: The bearer token that clients must send, as their API key.
+        idempotent: Further routes that are safe to repeat, with `*` as a wildcard. GET, HEAD and
+            the completion, generation and embedding routes always are.
+        pin_header: Requests with the same value go to the same instance while it lives.
+        max_body_bytes: A larger request gets 413.
+        timeout: Seconds for a reply, or between two parts of a stream.
+        options: The other options of `ServicePool`.
+    """
+
+    url: str
+
+    def __init__(
+        self,
+        pool: Pool,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        token: str | None = None,
+        idempotent: Sequence[str] = (),
+        pin_header: str = "X-Session-ID",
+        max_body_bytes: int = 128 * 2**20,
+        timeout: float = 600.0,
+        **options: Any,
+    ) -> None:
+        check_exposure(host, token, "token")
+        if isinstance(idempotent, str) or not all(r.startswith(("/", "*")) for r in idempotent):
+            raise ConfigError(
+                f"idempotent must list routes, as ['/score'] does; got {idempotent!r}."
+            )
+        self._address = (host, count("port", port, least=0, most=65535))
+        self._token = token
+        self._safe_routes = (*_SAFE_TO_REPEAT, *(route.rstrip("/") for route in idempotent))
+        self._pin_header = pin_header
+        self._max_body_bytes = count("max_body_bytes", max_body_bytes)
+        self._services = _Verbatim(pool, timeout=timeout, **options)
+
+    async def __aenter__(self) -> Gateway:
+        host, port = self._address
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            sock = private(socket.create_server(self._address, family=family))
+        except OSError as error:
+            raise ConfigError(f"Cannot listen on {host}, port {port}: {error}.") from None
+        server = web.Server(
+            self._handle,
+            handler_cancellation=True,  # a client that leaves cancels its request upstream
+            access_log=None,
+            auto_decompress=False,
+            logger=logger,
+        )
+        self._runner = web.ServerRunner(server, shutdown_timeout=1.0)
+        await self._runner.setup()
+        await web.SockSite(self._runner, sock, backlog=4096).start()
+        self.url = Endpoint(host, sock.getsockname()[1]).url
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            await self._runner.cleanup()
+        finally:
+            await self._services.close()
+
+    def __enter__(self) -> Gateway:
+        self._thread = LoopThread()
+        try:
+            return self._thread.run(self.__aenter__())
+        except BaseException:
+            self._thread.close()
+            raise
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:
+            self._thread.run(self.__aexit__())
+        finally:
+            self._thread.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not is_authorized(request.headers.get("Authorization"), self._token):
+            return _error(401, "invalid_request_error", "invalid_api_key", "The token is wrong.")
+        # Only the path and query are used, also of a request that names a whole URL.
+        target = request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path_qs
+        if request.method == "CONNECT" or not target.startswith("/"):
+            return _error(400, "invalid_request_error", "not_a_path", "This is no forward proxy.")
+        if (body := await self._read(request)) is None:
+            message = f"The request is larger than the limit of {self._max_body_bytes} bytes."
+            return _error(413, "invalid_request_error", "request_too_large", message)
+        route = request.path.rstrip("/")
+        is_safe = request.method in ("GET", "HEAD") or (
+            request.method == "POST"
+            and any(fnmatch.fnmatchcase(route, r) for r in self._safe_routes)
+        )
+        try:
+            async with self._services.stream(
+                request.method,
+                target,
+                data=body or None,
+                headers=_end_to_end(request.headers),
+                idempotent=is_safe,
+                pin=request.headers.get(self._pin_header),
+            ) as reply:
+                return await _relay(request, reply)
+        except (PoolUnavailable, InstanceLost, ConfigError, PoisonInput) as error:
+            # Further lines name our processes and quote the servers' logs.
+            return _error(*_ERRORS[type(error)], str(error).partition("\n")[0])
+
+    async def _read(self, request: web.BaseRequest) -> bytes | None:
+        if (request.content_length or 0) > self._max_body_bytes:
+            return None
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # or aiohttp takes that for the start of the reply
+        body = bytearray()
+        async for part in request.content.iter_any():
+            body += part
+            if len(body) > self._max_body_bytes:
+                return None
+        return bytes(body)
+
+
+async def _relay(request: web.BaseRequest, reply: StreamedReply) -> web.StreamResponse:
+    headers = _end_to_end(reply.headers)
+    if not reply.is_stream:
+        body = b"".join([part async for part in reply])
+        if request.method == "HEAD" and "Content-Length" in reply.headers:
+            headers["Content-Length"] = reply.headers["Content-Length"]
+        return web.Response(status=reply.status, headers=headers, body=body)
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    try:
+        await response.prepare(request)
+        async for part in reply:
+            await response.write(part)
+    except (InstanceLost, ConnectionError):
+        # With no last chunk, every HTTP client knows that the stream was cut.
+        if request.transport is not None:
+            request.transport.close()
+    return response
+
+
+def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    named = {name.strip() for name in headers.get("Connection", "").lower().split(",")}
+    return CIMultiDict(
+        (name, value)
+        for name, value in headers.items()
+        if name.lower() not in _HOP_BY_HOP and name.lower() not in named
+    )
+
+
+def _error(status: int, kind: str, code: str, message: str) -> web.Response:
+    error = {"message": message, "type": kind, "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)
