@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import email.utils
+import functools
 import json
 import math
 import sys
@@ -15,7 +16,9 @@ from typing import Literal
 import aiohttp
 from yarl import URL
 
+from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._services.alarms import Alarms
 from envpool_mgr._services.calls import Call, Missed
 from envpool_mgr._services.connections import Tap, current_tap
 from envpool_mgr._services.seats import Seat, Seats
@@ -31,10 +34,10 @@ _SERVER_ERRORS = (
 class _Guard:
     """Ends the code inside it when time is up or the lease is lost, and translates its errors."""
 
-    __slots__ = ("_cancels", "_fired", "_seat", "_tap", "_task", "_timeout", "_timer")
+    __slots__ = ("_alarms", "_cancels", "_fired", "_seat", "_tap", "_task", "_timeout")
 
-    def __init__(self, seat: Seat, timeout: float, tap: Tap) -> None:
-        self._seat, self._timeout, self._tap = seat, timeout, tap
+    def __init__(self, seat: Seat, timeout: float, tap: Tap, alarms: Alarms) -> None:
+        self._seat, self._timeout, self._tap, self._alarms = seat, timeout, tap, alarms
 
     def __enter__(self) -> None:
         task = asyncio.current_task()
@@ -42,13 +45,13 @@ class _Guard:
         self._task, self._fired = task, False
         if sys.version_info >= (3, 11):
             self._cancels = task.cancelling()
-        self._timer = task.get_loop().call_later(self._timeout, self._fire)
+        self._alarms.set(self._timeout, self._fire)
         self._seat.listeners.add(self._fire)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._timer.cancel()
+        self._alarms.cancel(self._timeout, self._fire)
         self._seat.listeners.discard(self._fire)
         if self._fired and sys.version_info >= (3, 11) and self._task.uncancel() > self._cancels:
             return  # the caller has cancelled too
@@ -85,30 +88,30 @@ class Attempt:
         self._seats = seats
         self._max_bytes = max_bytes
         self._tap = Tap()
-        self._guard = _Guard(seat, timeout, self._tap)
+        self._guard = _Guard(seat, timeout, self._tap, seats.alarms)
         self._tail = b""
 
     async def send(self, session: aiohttp.ClientSession, call: Call, *, may_stream: bool) -> None:
         lease = self.seat.lease
         if lease.lost is not None:
             raise Missed("refused", lease.lost, "crash")
-        # Clients that were given a base URL repeat its path.
-        base = lease.endpoint.url
-        if lease.endpoint.path and f"{call.target}/".startswith(f"{lease.endpoint.path}/"):
-            base = base.removesuffix(lease.endpoint.path)
+        body = (
+            None if call.body is None else aiohttp.BytesPayload(call.body, content_type=call.kind)
+        )
         token = current_tap.set(self._tap)
         try:
             with self._guard:
                 self.response = response = await session.request(
                     call.method,
-                    URL(base + call.target, encoded=True),
-                    data=call.body,
+                    _url(lease.endpoint, call.target),
+                    data=body,
                     headers=call.headers,
                     allow_redirects=False,
                 )
                 self._tap.close()
-                await self._read_body(response, may_stream)
-            if not self.has_more:
+                if not self._took_whole(response):
+                    await self._read_body(response, may_stream)
+            if not (self.has_more or "Content-Length" in response.headers):
                 await self._confirm_end(self.body)
         except BaseException:
             self.close()
@@ -135,12 +138,20 @@ class Attempt:
         if hasattr(self, "response"):
             self.response.close()
 
-    async def _read_body(self, response: aiohttp.ClientResponse, may_stream: bool) -> None:
+    def _took_whole(self, response: aiohttp.ClientResponse) -> bool:
+        """Most replies have arrived whole by the time that their head is read."""
         status, content = response.status, response.content
         if status in (429, 503):
             raise Missed("busy", f"status {status}", retry_after=_retry_after(response))
         if status in (502, 504):
             raise Missed("lost", f"status {status}", "timeout" if status == 504 else "disconnect")
+        if not content.is_eof() or content.total_bytes > self._max_bytes:
+            return False
+        self.body = content.read_nowait()
+        return True
+
+    async def _read_body(self, response: aiohttp.ClientResponse, may_stream: bool) -> None:
+        content = response.content
         if may_stream and response.content_type in _STREAM_TYPES:
             self.body = await content.readany()
             self._tail, self.has_more = self.body[-64:], bool(self.body)
@@ -168,6 +179,13 @@ class Attempt:
                 return
         if not await self._seats.check(self.seat):
             raise Missed("lost", "the server failed as its reply ended")
+
+
+@functools.lru_cache(maxsize=1024)
+def _url(endpoint: Endpoint, target: str) -> URL:
+    # Clients that were given a base URL repeat its path.
+    is_repeated = f"{target}/".startswith(f"{endpoint.path}/")
+    return URL(endpoint.url.removesuffix(endpoint.path * is_repeated) + target, encoded=True)
 
 
 def _retry_after(response: aiohttp.ClientResponse) -> float | None:

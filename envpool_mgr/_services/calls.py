@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 from urllib.parse import quote, urlencode
 
+import msgspec
+
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.counts import FaultKind
-from envpool_mgr._options import optional, seconds
+from envpool_mgr._options import seconds
 
 _NO_JSON: Any = object()
 
@@ -41,7 +44,7 @@ class CallOptions(TypedDict, total=False):
 class Call:
     """A request that can be sent any number of times."""
 
-    __slots__ = ("body", "headers", "idempotent", "method", "pin", "target", "timeout")
+    __slots__ = ("body", "headers", "idempotent", "kind", "method", "pin", "target", "timeout")
 
     def __init__(
         self,
@@ -61,20 +64,20 @@ class Call:
                 f"path must start with '/', since the pool picks the host; got {path!r}."
             )
         self.method = method.upper()
-        self.target = quote(path, safe="/%?&=:@!$'()*+,;[]", errors="surrogateescape")
+        self.target = _quoted(path)
         if params:
             self.target += ("&" if "?" in path else "?") + urlencode(params, doseq=True)
         self.headers = headers
+        self.kind = "application/octet-stream" if json is _NO_JSON else "application/json"
         if json is not _NO_JSON:
             if data is not None:
                 raise ConfigError("Pass json or data, not both.")
             data = _dumps(json)
-            self.headers = {"Content-Type": "application/json", **(headers or {})}
         if not isinstance(data, bytes | str | None):
             raise ConfigError("data must be bytes or text, since a retry sends it again.")
         self.body = data.encode() if isinstance(data, str) else data
         self.idempotent = idempotent
-        self.timeout = optional(seconds, "timeout", timeout)
+        self.timeout = None if timeout is None else seconds("timeout", timeout)
         self.pin = pin
 
     def fingerprint(self) -> bytes:
@@ -89,8 +92,12 @@ class Call:
 _dumps = json.dumps
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+@functools.lru_cache(maxsize=256)
+def _quoted(path: str) -> str:
+    return quote(path, safe="/%?&=:@!$'()*+,;[]", errors="surrogateescape")
+
+
+class Reply(msgspec.Struct, frozen=True):
     """A whole HTTP reply. `slot` is the instance that gave it."""
 
     status: int
@@ -103,7 +110,10 @@ class Reply:
         return self.status < 400
 
     def json(self) -> Any:
-        return json.loads(self.body)
+        try:
+            return msgspec.json.decode(self.body)
+        except msgspec.DecodeError:  # Python servers write NaN, which is not JSON
+            return json.loads(self.body)
 
     def text(self) -> str:
         return self.body.decode(errors="replace")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import errno
+import os
 import socket
 from contextvars import ContextVar
 from typing import Any
@@ -22,31 +23,38 @@ class Tap:
     the server closed before the request came, and so has not run it.
     """
 
-    __slots__ = ("_acked", "_socket", "connected")
+    __slots__ = ("_acked", "_fd", "connected")
 
     def __init__(self) -> None:
-        self._socket: socket.socket | None = None
+        self._fd = -1
         self._acked = 0
         self.connected = False
 
-    def attach(self, sock: Any) -> None:
+    def attach(self, transport: asyncio.BaseTransport | None) -> None:
         self.connected = True
-        with contextlib.suppress(OSError, AttributeError):
+        sock: Any = transport and transport.get_extra_info("socket")
+        try:
             self._acked = _bytes_acked(sock)
             if self._acked > 1:  # else it is new, and only its SYN has been acknowledged
-                self._socket = sock.dup()
+                self._fd = os.dup(sock.fileno())
+        except (OSError, AttributeError):  # it is closed already
+            pass
 
     def was_stale(self, error: Exception) -> bool:
         # After a bare reset nothing can be told.
         saw_fin = isinstance(error, aiohttp.ServerDisconnectedError) or (
             isinstance(error, OSError) and error.errno == errno.EPIPE
         )
-        return saw_fin and self._socket is not None and _bytes_acked(self._socket) == self._acked
+        if not saw_fin or self._fd < 0:
+            return False
+        fd, self._fd = self._fd, -1
+        with socket.socket(fileno=fd) as sock:
+            return _bytes_acked(sock) == self._acked
 
     def close(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-            self._socket = None
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
 
 
 current_tap: ContextVar[Tap] = ContextVar("tap")
@@ -60,8 +68,7 @@ def _bytes_acked(sock: Any) -> int:
 class _Connector(aiohttp.TCPConnector):
     async def connect(self, *args: Any, **kwargs: Any) -> Any:
         connection = await super().connect(*args, **kwargs)
-        transport = connection.transport
-        current_tap.get().attach(transport and transport.get_extra_info("socket"))
+        current_tap.get().attach(connection.transport)
         return connection
 
 

@@ -18,6 +18,7 @@ from envpool_mgr._pool import messages
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.lease import SLACK_SECONDS, Lease
 from envpool_mgr._pool.link import ANSWER_SECONDS, link_to
+from envpool_mgr._services.alarms import Alarms
 
 _SWEEP_SECONDS = 0.002
 
@@ -54,6 +55,7 @@ class Seats:
         self._idle_since_last_sweep = 0
         self._sweeper: asyncio.TimerHandle | None = None
         self.tally = Tally()
+        self.alarms = Alarms()
 
     def take_idle(self) -> Seat | None:
         while self._idle:

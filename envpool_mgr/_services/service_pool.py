@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._errors import ConfigError, InstanceLost
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class _Verbs(abc.ABC):
     @abc.abstractmethod
-    async def _send(self, call: Call) -> Attempt: ...
+    def _send(self, call: Call) -> Awaitable[Attempt]: ...
 
     async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
         """Sends a request, and returns any reply but 429, 502, 503 and 504.
@@ -34,13 +34,13 @@ class _Verbs(abc.ABC):
         response = attempt.response
         return Reply(response.status, response.headers, attempt.body, attempt.seat.lease.slot)
 
-    async def post(self, path: str, **options: Unpack[CallOptions]) -> Reply:
-        return await self.request("POST", path, **options)
+    def post(self, path: str, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Reply]:
+        return self.request("POST", path, **options)
 
-    async def get(self, path: str, **options: Unpack[CallOptions]) -> Reply:
+    def get(self, path: str, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Reply]:
         """As `request`, and idempotent unless you say otherwise."""
         options.setdefault("idempotent", True)
-        return await self.request("GET", path, **options)
+        return self.request("GET", path, **options)
 
 
 class ServicePool(_Verbs):
@@ -136,8 +136,8 @@ class ServicePool(_Verbs):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_dispatcher": None}
 
-    async def _send(self, call: Call) -> Attempt:
-        return await self._open().send(call)
+    def _send(self, call: Call) -> Awaitable[Attempt]:
+        return self._open().send(call)
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
