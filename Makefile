@@ -6,6 +6,9 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
 NEWEST := $(VENV)/newest-gymnasium
+# What `make quick` runs, in about two minutes.
+QUICK := tests/core tests/backends tests/pool tests/observe tests/env/test_faults.py \
+	tests/env/test_lane.py tests/env/test_reset.py
 
 .PHONY: demo sumo-demo carla-demo test quick lint soak scale bench-services proto constraints
 
@@ -23,7 +26,7 @@ test: lint $(NEWEST)
 	$(BIN)/python -m pytest -q
 
 quick: lint
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(BIN)/python -m pytest -q -m "not slow" $(QUICK)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

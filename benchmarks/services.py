@@ -16,7 +16,7 @@ from aiohttp import web
 
 from envpool_mgr import Command, HttpProbe, Pool, ServicePool
 
-REQUESTS, ROUNDS = 6000, 7
+REQUESTS, ROUNDS = 6000, 15
 JOB = {"prompt": "x" * 200}
 
 

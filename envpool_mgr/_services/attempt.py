@@ -96,7 +96,9 @@ class Attempt:
         if lease.lost is not None:
             raise Missed("refused", lease.lost, "crash")
         body = (
-            None if call.body is None else aiohttp.BytesPayload(call.body, content_type=call.kind)
+            None
+            if call.body is None
+            else aiohttp.BytesPayload(call.body, content_type=call.content_type)
         )
         token = current_tap.set(self._tap)
         try:

@@ -44,7 +44,16 @@ class CallOptions(TypedDict, total=False):
 class Call:
     """A request that can be sent any number of times."""
 
-    __slots__ = ("body", "headers", "idempotent", "kind", "method", "pin", "target", "timeout")
+    __slots__ = (
+        "body",
+        "content_type",
+        "headers",
+        "idempotent",
+        "method",
+        "pin",
+        "target",
+        "timeout",
+    )
 
     def __init__(
         self,
@@ -68,7 +77,7 @@ class Call:
         if params:
             self.target += ("&" if "?" in path else "?") + urlencode(params, doseq=True)
         self.headers = headers
-        self.kind = "application/octet-stream" if json is _NO_JSON else "application/json"
+        self.content_type = "application/octet-stream" if json is _NO_JSON else "application/json"
         if json is not _NO_JSON:
             if data is not None:
                 raise ConfigError("Pass json or data, not both.")
