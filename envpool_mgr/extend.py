@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from envpool_mgr._backends.base import Backend, FaultRule, Instance, Launch, StartFailed
+from envpool_mgr._backends.fault_rules import is_connection_error
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.probes import Probe
 from envpool_mgr._backends.process import Exit, Log, Process
@@ -11,28 +13,44 @@ from envpool_mgr._env.deadlines import Deadlines, current_deadlines
 from envpool_mgr._env.options import EnvOptions, EnvPlan
 from envpool_mgr._env.portable import dump_error, load_error
 from envpool_mgr._env.recipe import Factory
-from envpool_mgr._observe.counts import FAULT_KINDS
+from envpool_mgr._errors import describe_error
+from envpool_mgr._loop_thread import LoopThread
+from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
+from envpool_mgr._options import count, seconds
+from envpool_mgr._pickling import pickled
+from envpool_mgr._references import resolve
 
 __all__ = [
     "FAULT_KINDS",
+    "TOKEN_VARIABLE",
     "Backend",
     "Deadlines",
     "EnvOptions",
     "EnvPlan",
     "Exit",
     "Factory",
+    "FaultKind",
     "FaultRule",
     "Instance",
     "Launch",
     "Log",
+    "LoopThread",
     "Probe",
     "Process",
     "StartFailed",
+    "check_exposure",
+    "count",
     "current_deadlines",
+    "describe_error",
     "dump_error",
+    "is_authorized",
+    "is_connection_error",
     "is_listening",
     "load_error",
     "needs_extra",
+    "pickled",
+    "resolve",
+    "seconds",
 ]
 
 

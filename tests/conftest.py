@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import psutil
 import pytest
@@ -11,8 +12,16 @@ from tests.support import is_alive, stub, until
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
+# A shell starts its background jobs with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_pool_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVPOOL_MGR_RUN_DIR", str(tmp_path / "run"))
 
 
 @pytest.fixture(autouse=True)

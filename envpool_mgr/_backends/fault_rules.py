@@ -54,6 +54,11 @@ def is_connection_error(error: BaseException) -> bool:
     return False
 
 
+def is_starved(error: BaseException) -> bool:
+    """Whether this process has run out of descriptors, which says nothing about a server."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def as_predicate(rule: Any) -> Callable[[BaseException], bool]:
     """A function for any form of `fault_on`. Raises `ConfigError` if it is none of them."""
     kinds = (rule,) if isinstance(rule, type) else () if rule is None else rule

@@ -14,7 +14,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
 from envpool_mgr._backends.probes import HttpProbe, Probe
 from envpool_mgr._backends.process import Process
-from envpool_mgr._cli.serving import wait_for_signal
+from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pool.pool import Pool
@@ -86,6 +86,7 @@ def gateway(
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("envpool_mgr").setLevel(logging.INFO)
+    allow_many_connections()
     token = os.environ.get(TOKEN_VARIABLE)
     check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
     with (

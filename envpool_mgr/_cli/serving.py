@@ -1,5 +1,6 @@
 """What the commands that serve have in common."""
 
+import resource
 import signal
 import threading
 from collections.abc import Callable
@@ -16,3 +17,9 @@ def wait_for_signal(announcement: str, check: Callable[[], None] = lambda: None)
     # Python runs handlers in this thread, but the kernel may hand the signal to another.
     while not stopping.wait(0.2):
         check()
+
+
+def allow_many_connections() -> None:
+    """A request takes up to three descriptors, and the usual limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -54,6 +54,13 @@ class EpisodeEnded:
 
 
 @dataclass(slots=True)
+class Vouched:
+    """The instance has answered a holder that keeps its lease."""
+
+    ticket: Ticket
+
+
+@dataclass(slots=True)
 class HolderDied:
     holder: int
 
@@ -81,6 +88,8 @@ class Failed:
     final: bool = False
     # Nor can any other instance in this slot, until somebody mends the set-up.
     misconfigured: bool = False
+    # Nothing listens on its port.
+    refused: bool = False
 
 
 @dataclass(slots=True)
@@ -113,6 +122,7 @@ Event = (
     Requested
     | Released
     | EpisodeEnded
+    | Vouched
     | HolderDied
     | HolderSeen
     | Succeeded

@@ -7,7 +7,13 @@ from collections import OrderedDict
 from envpool_mgr._core.agenda import Agenda
 from envpool_mgr._core.commands import Grant, Revoke
 from envpool_mgr._core.events import Requested, Ticket, Wish
-from envpool_mgr._core.rules import LEAST_RETRIES, MAX_RETRY_DELAY, RETRY_SHARE, Rules
+from envpool_mgr._core.rules import (
+    LEAST_RETRIES,
+    MAX_APART_DELAY,
+    MAX_RETRY_DELAY,
+    RETRY_SHARE,
+    Rules,
+)
 from envpool_mgr._core.slot import Slot
 
 
@@ -61,9 +67,8 @@ class Ledger:
             self._agenda.after(("budget", ticket), delay, lambda: self._budgeted.discard(ticket))
         if len(wish.avoid) > 1:
             self._apart.add(ticket)
-            self._agenda.after(
-                ("apart", ticket), request.timeout / 2, lambda: self._apart.discard(ticket)
-            )
+            delay = min(MAX_APART_DELAY, request.timeout / 2)
+            self._agenda.after(("apart", ticket), delay, lambda: self._apart.discard(ticket))
 
     def exhausted(self) -> list[Ticket]:
         """The waiters that avoid every instance, when none is about to be replaced."""

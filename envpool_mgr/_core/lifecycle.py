@@ -87,6 +87,8 @@ class Lifecycle:
             slot.misconfigured = event.misconfigured
             self.restart(slot, "start_failed", f"could not start: {event.detail}")
         else:
+            if event.refused and self._rules.attached:
+                slot.misses_left = 0  # that is how the exit of somebody else's server shows
             self._missed(slot, event.detail)
 
     def exited(self, event: Exited) -> None:

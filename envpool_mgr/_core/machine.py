@@ -94,6 +94,9 @@ class Machine:
                     slot.has_stayers = True
                     self._count_episode(slot, worked)
                     self._lifecycle.recycle_if_due(slot)
+            case events.Vouched(ticket):
+                if (slot := self.ledger.leases.get(ticket)) is not None:
+                    slot.doubted = False
             case events.Succeeded() | events.Failed():
                 self._lifecycle.answered(event)
             case events.Ticked():

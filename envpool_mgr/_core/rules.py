@@ -20,6 +20,8 @@ PROBATION_SECONDS = 10.0
 # Retries may hold this share of the pool, or a few leases if that is more, and wait at most so
 # long for their turn.
 RETRY_SHARE, LEAST_RETRIES, MAX_RETRY_DELAY = 0.2, 3, 5.0
+# Calls on their last attempt run apart from each other, for so long at most.
+MAX_APART_DELAY = 30.0
 # The rest of a busy instance that names none doubles between the first two. None is longer than
 # the third.
 FIRST_REST, LONGEST_OWN_REST, LONGEST_REST = 0.05, 2.0, 300.0

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.fault_rules import is_starved
 from envpool_mgr._backends.process import Exit, tree_memory
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.rules import Rules
@@ -31,6 +32,7 @@ class Life:
     instance: Instance | None = None
     exit: Exit | None = None
     start_returned: threading.Event = field(default_factory=threading.Event)
+    has_passed: bool = False
     stopped: bool = False
     room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MAX_STUCK_CALLS))
 
@@ -69,7 +71,10 @@ class Instances:
                 final = isinstance(error, StartFailed | ConfigError)
                 detail = printable(str(error).rstrip(".")) if final else describe_error(error)
                 misconfigured = isinstance(error, ConfigError)
-                self._post(events.Failed(work.slot, work.number, detail, final, misconfigured))
+                refused = isinstance(error, ConnectionRefusedError)
+                self._post(
+                    events.Failed(work.slot, work.number, detail, final, misconfigured, refused)
+                )
 
         _in_thread(lambda: self._do(work, life), report)
 
@@ -120,7 +125,12 @@ class Instances:
 
     def _probe(self, life: Life) -> None:
         timeout = self._rules.probe_timeout
-        self._limited(life, lambda instance: self._backend.probe(instance, timeout))
+        try:
+            self._limited(life, lambda instance: self._backend.probe(instance, timeout))
+        except OSError as error:
+            if not (life.has_passed and is_starved(error)):
+                raise
+        life.has_passed = True
 
     def _run_hook(self, instance: Instance) -> None:
         assert self._prepare is not None

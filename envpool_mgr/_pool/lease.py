@@ -93,6 +93,10 @@ class Lease:
             self._link.tell(messages.EndEpisode(0, self._number, worked))
         return self.lost is None
 
+    def is_fault(self, error: BaseException) -> bool:
+        """Whether `error` is a connection error, or one of the backend's faults."""
+        return is_connection_error(error) or load_rule(self._link.info.fault_on)(error)
+
     def release(self) -> None:
         """Hands the instance back as healthy. Does not block; a second call does nothing."""
         self._hand_back("worked")
@@ -118,9 +122,7 @@ class Lease:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if error is not None and (
-                is_connection_error(error) or load_rule(self._link.info.fault_on)(error)
-            ):
+            if error is not None and self.is_fault(error):
                 self.fail(describe_error(error))
         finally:
             self.release()
@@ -167,6 +169,10 @@ def grant(lease: Lease, granted: messages.Granted) -> Lease:
 
 def check_request(lease: Lease) -> messages.Check:
     return messages.Check(lease._link.next_number(), lease._number)
+
+
+def vouch(lease: Lease) -> None:
+    lease._link.tell(messages.Vouch(0, lease._number))
 
 
 def is_reusable(lease: Lease) -> bool:

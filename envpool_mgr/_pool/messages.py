@@ -49,6 +49,10 @@ class EndEpisode(Message):
     worked: bool
 
 
+class Vouch(Message):
+    lease: int
+
+
 class Check(Message):
     lease: int
 
@@ -75,7 +79,17 @@ class Record(Message):
 
 
 Request = (
-    Hello | Acquire | Release | EndEpisode | Check | GetStatus | Remember | Recall | Count | Record
+    Hello
+    | Acquire
+    | Release
+    | EndEpisode
+    | Vouch
+    | Check
+    | GetStatus
+    | Remember
+    | Recall
+    | Count
+    | Record
 )
 
 

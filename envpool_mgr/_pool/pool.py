@@ -20,7 +20,7 @@ from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
-from envpool_mgr._pool import messages
+from envpool_mgr._pool import messages, registry
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.lease import SLACK_SECONDS, Lease, begin_request, grant, hand_back
 from envpool_mgr._pool.link import link_to
@@ -167,6 +167,47 @@ class Pool:
         self._owner: Owner | None = owner
         atexit.register(self.close)
 
+    @staticmethod
+    def connect(name: str) -> Pool:
+        """A handle to the pool that you have published on this machine under `name`.
+
+        Raises `PoolUnavailable` if there is none.
+        """
+        with registry.turn():
+            if (info := registry.look_up(name)) is not None:
+                return handle_to(info)
+            others = ", ".join(map(repr, registry.live_names())) or "none"
+        raise PoolUnavailable(
+            f"No pool named {name!r} is published by this user on this machine. Those that are: "
+            f"{others}."
+        )
+
+    @staticmethod
+    def shared(backend: Backend, *, name: str, **options: Any) -> Pool:
+        """As `connect`, but if there is no such pool it starts one, and publishes it.
+
+        However many processes call it at once, one owns the pool and the rest get handles.
+        """
+        with registry.turn():
+            if (info := registry.look_up(name)) is not None:
+                logger.info("Pool %r is already run by process %d.", name, info.owner_pid)
+                return handle_to(info)
+            pool = Pool(backend, name=name, **options)
+            pool._entry = registry.Entry(pool._info)
+            return pool
+
+    def publish(self) -> None:
+        """Lets your other processes on this machine `connect` by name, until `close`."""
+        with registry.turn():
+            other = registry.look_up(self.name)
+            if other is None:
+                self._entry = registry.Entry(self._info)
+            elif other.address != self._info.address:
+                raise ConfigError(
+                    f"A pool named {self.name!r} is published already, by process "
+                    f"{other.owner_pid}. Stop that one, or choose another name."
+                )
+
     @property
     def name(self) -> str:
         return self._info.name
@@ -247,6 +288,8 @@ class Pool:
 
         On a handle it leaves the pool running. It is called at exit too.
         """
+        if self._entry is not None:
+            self._entry.withdraw()
         while self._servers:
             self._servers.pop().close()
         try:
@@ -270,6 +313,7 @@ class Pool:
     def __setstate__(self, info: PoolInfo) -> None:
         self._info = info
         self._owner = None
+        self._entry: registry.Entry | None = None
         self._servers: list[MetricsServer] = []
 
     def __repr__(self) -> str:
@@ -283,6 +327,12 @@ class Pool:
 
 def info_of(pool: Pool) -> PoolInfo:
     return pool._info
+
+
+def handle_to(info: PoolInfo) -> Pool:
+    pool = Pool.__new__(Pool)
+    pool.__setstate__(info)
+    return pool
 
 
 def _with_defaults(backend: Backend, **given: Any) -> dict[str, Any]:

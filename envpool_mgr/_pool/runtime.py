@@ -116,6 +116,8 @@ class Runtime:
             case messages.EndEpisode(_, lease, worked):
                 self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked))
                 value = self._machine.may_keep(Ticket(holder, lease))
+            case messages.Vouch(_, lease):
+                self._dispatch(events.Vouched(Ticket(holder, lease)))
             case messages.Count(_, counts):
                 self._counts.add(counts)
             case messages.Record(_, incident):

@@ -17,6 +17,7 @@ import aiohttp
 from yarl import URL
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.fault_rules import is_starved
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._services.alarms import Alarms
 from envpool_mgr._services.calls import Call, Missed
@@ -63,7 +64,8 @@ class _Guard:
             raise Missed(how, f"no answer within {self._timeout:g} s", "timeout") from None
         if isinstance(error, _SERVER_ERRORS):
             if not self._tap.connected:
-                raise Missed("refused", describe_error(error)) from None
+                why = describe_error(error)
+                raise Missed("starved" if is_starved(error) else "refused", why) from None
             # The text of an error about a reply names the URL, whose query can hold a key.
             garbled = isinstance(error, aiohttp.ClientResponseError)
             detail = "the reply is not HTTP" if garbled else describe_error(error)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._forks import after_fork
+from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr._services.calls import CallOptions, Reply
-from envpool_mgr._services.loop_thread import LoopThread
 from envpool_mgr._services.service_pool import ServicePool, StickyServer
 
 if TYPE_CHECKING:

@@ -133,10 +133,11 @@ class Missed(Exception):
     """An attempt gave no reply for the caller.
 
     `how` is "refused" if no connection could be made, "stale" if the server had closed it before
-    the request came, and "busy" for 429 and 503. Only after "lost" may the request have run.
+    the request came, "starved" if this process could not open one, and "busy" for 429 and 503.
+    Only after "lost" may the request have run.
     """
 
-    how: Literal["refused", "stale", "busy", "lost"]
+    how: Literal["refused", "stale", "starved", "busy", "lost"]
     detail: str
     kind: FaultKind = "disconnect"
     retry_after: float | None = None

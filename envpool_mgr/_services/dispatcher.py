@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import random
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -20,8 +19,6 @@ from envpool_mgr._services.calls import Call, Missed
 from envpool_mgr._services.connections import open_session
 from envpool_mgr._services.poison import Poison
 from envpool_mgr._services.seats import Seat, Seats
-
-logger = logging.getLogger("envpool_mgr.services")
 
 _ATTEMPTS = 3
 _MAX_PINS = 100_000
@@ -69,9 +66,9 @@ class Dispatcher:
 
     async def close(self) -> None:
         try:
-            await self._session.close()
-        finally:
             await self.seats.close()
+        finally:
+            await self._session.close()
 
     async def send(
         self, call: Call, sticky: Seat | None = None, may_stream: bool = False
@@ -94,9 +91,11 @@ class Dispatcher:
         try:
             part = await attempt.read()
         except Missed as missed:
+            self.seats.refuse_if_closed()
             await self._judge(attempt, call, missed)
             raise InstanceLost(self._explain(call, attempt.seat, missed, "in mid-stream")) from None
         self._answered_at[attempt.seat.lease.slot] = monotonic()
+        self.seats.vouch(attempt.seat)
         return part
 
     def finish(self, attempt: Attempt) -> None:
@@ -139,17 +138,22 @@ class Dispatcher:
         seat = journey.sticky or (is_plain and seats.take_idle()) or await self._take(journey)
         attempt = Attempt(seats, seat, call.timeout or limits.timeout, limits.max_reply_bytes)
         try:
+            self._poison.refuse_if_known(call)  # a copy may have proved so while this one waited
             await attempt.send(self._session, call, may_stream=journey.may_stream)
         except Missed as missed:
             await self._missed(journey, attempt, missed)
             raise
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError):
+                self._abandoned(attempt, call)
             if journey.sticky is None:
                 seats.give_back(seat, "unused")
             raise
         self._answered_at[seat.lease.slot] = monotonic()
         if journey.sticky is None and not attempt.has_more:
             seats.give_back(seat, "worked")
+        else:
+            seats.vouch(seat)
         self._poison.succeeded(call)
         return attempt
 
@@ -171,19 +175,21 @@ class Dispatcher:
             self._pins.popitem(last=False)
         async with pin.choosing:  # or its first calls would scatter
             seat = await take(pin.instance)
-            pin.instance = seat.instance
+            if pin.instance not in journey.avoid:  # or only this call has to go elsewhere
+                pin.instance = seat.instance
         return seat
 
     async def _missed(self, journey: _Journey, attempt: Attempt, missed: Missed) -> None:
         call, seat = journey.call, attempt.seat
-        if missed.how in ("busy", "stale"):
+        self.seats.refuse_if_closed()
+        if missed.how in ("busy", "stale", "starved"):
             if journey.sticky is None:
                 busy = missed.how == "busy"
                 self.seats.give_back(seat, "busy" if busy else "unused", rest=missed.retry_after)
             return
         await self._judge(attempt, call, missed)
         if missed.how == "lost":
-            await self._poison.failed(call, seat.instance, self.seats)
+            await self._poison.failed(call, seat.instance, attempt.began, self.seats)
         if journey.sticky is not None:
             raise InstanceLost(self._explain(call, seat, missed, "which it was bound to")) from None
         if missed.how == "refused":
@@ -207,13 +213,22 @@ class Dispatcher:
                 missed.kind, missed.detail = "crash", lease.lost
             detail = f"{call}: {missed.detail}"
             self.seats.report(seat, missed.kind, detail)
-            where = (self._info.name, missed.kind, lease.slot, detail)
-            logger.warning("Fault in %r: %s on slot %d: %s.", *where)
-            # A slow request says nothing about a server that has been answering others, late into
-            # its wait.
-            halfway = (attempt.began + monotonic()) / 2
-            is_excused = missed.kind == "timeout" and self._answered_at.get(lease.slot, 0) > halfway
+            is_excused = missed.kind == "timeout" and self._has_answered_others(attempt)
             self.seats.give_back(seat, "unused" if is_excused else "suspect", detail)
+
+    def _abandoned(self, attempt: Attempt, call: Call) -> None:
+        """If callers always gave up just before the time-out, a hung instance would stay in."""
+        waited = monotonic() - attempt.began
+        is_long = waited > (call.timeout or self._limits.timeout) / 2
+        if is_long and self.seats.holds(attempt.seat) and not self._has_answered_others(attempt):
+            detail = f"{call}: its caller gave up after {waited:.3g} s"
+            self.seats.report(attempt.seat, "timeout", detail)
+            self.seats.give_back(attempt.seat, "suspect", detail)
+
+    def _has_answered_others(self, attempt: Attempt) -> bool:
+        """A slow request says nothing about a server that answered others late into its wait."""
+        halfway = (attempt.began + monotonic()) / 2
+        return self._answered_at.get(attempt.seat.lease.slot, 0) > halfway
 
     def _explain(self, call: Call, seat: Seat, missed: Missed, why: str) -> str:
         where = f"slot {seat.lease.slot} of {self._info.name!r}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import fnmatch
 import logging
 import socket
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +17,9 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import check_exposure, is_authorized
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
 from envpool_mgr._forks import private
+from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._options import count
 from envpool_mgr._pool.pool import Pool
-from envpool_mgr._services.loop_thread import LoopThread
 from envpool_mgr._services.service_pool import ServicePool, StreamedReply
 
 _SAFE_TO_REPEAT = (
@@ -111,6 +113,7 @@ class Gateway:
         self._safe_routes = (*_SAFE_TO_REPEAT, *(route.rstrip("/") for route in idempotent))
         self._pin_header = pin_header
         self._max_body_bytes = count("max_body_bytes", max_body_bytes)
+        self._timeout = timeout
         self._services = _Verbatim(pool, timeout=timeout, **options)
 
     async def __aenter__(self) -> Gateway:
@@ -177,7 +180,7 @@ class Gateway:
                 idempotent=is_safe,
                 pin=request.headers.get(self._pin_header),
             ) as reply:
-                return await _relay(request, reply)
+                return await _relay(request, reply, self._timeout)
         except (PoolUnavailable, InstanceLost, ConfigError, PoisonInput) as error:
             # Further lines name our processes and quote the servers' logs.
             return _error(*_ERRORS[type(error)], str(error).partition("\n")[0])
@@ -196,7 +199,9 @@ class Gateway:
         return bytes(body)
 
 
-async def _relay(request: web.BaseRequest, reply: StreamedReply) -> web.StreamResponse:
+async def _relay(
+    request: web.BaseRequest, reply: StreamedReply, timeout: float
+) -> web.StreamResponse:
     headers = _end_to_end(reply.headers)
     if not reply.is_stream:
         body = b"".join([part async for part in reply])
@@ -207,11 +212,19 @@ async def _relay(request: web.BaseRequest, reply: StreamedReply) -> web.StreamRe
     try:
         await response.prepare(request)
         async for part in reply:
-            await response.write(part)
-    except (InstanceLost, ConnectionError):
-        # With no last chunk, every HTTP client knows that the stream was cut.
-        if request.transport is not None:
-            request.transport.close()
+            await asyncio.wait_for(response.write(part), timeout)  # the client may stop reading
+    except (InstanceLost, PoolUnavailable, ConnectionError, asyncio.TimeoutError) as error:
+        # With no last chunk, the client knows that the stream was cut. HTTP/1.0 has no chunks.
+        if (transport := request.transport) is None:
+            return response
+        if request.version < (1, 1) or isinstance(error, asyncio.TimeoutError):
+            reset = struct.pack("ii", 1, 0)
+            transport.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, reset
+            )
+            transport.abort()
+        else:
+            transport.close()
     return response
 
 

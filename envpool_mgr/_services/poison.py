@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
 
 from envpool_mgr._core.events import InstanceId
 from envpool_mgr._errors import PoisonInput
@@ -14,8 +15,19 @@ from envpool_mgr._services.seats import Seats
 _INSTANCES = 3
 _MEMORY_SECONDS = 600.0
 _MAX_RECORDS = 10_000
+_MAX_SEEN = 64
 # For the other calls on a lost instance to fail too, and for the pool to see the loss.
 _SETTLE_SECONDS = 0.05
+
+
+@dataclass
+class _Record:
+    # Every instance that a copy of the request has failed on, and when the last did.
+    seen: deque[InstanceId] = field(default_factory=lambda: deque(maxlen=_MAX_SEEN))
+    seen_at: float = 0.0
+    # Of those, the ones that followed each other. Copies that fail together met one outage.
+    in_turn: list[InstanceId] = field(default_factory=list)
+    turn_ended: float = 0.0
 
 
 class Poison:
@@ -24,7 +36,7 @@ class Poison:
     def __init__(self, refuse_seconds: float, probe_timeout: float) -> None:
         self._refuse_seconds = refuse_seconds
         self._probe_timeout = probe_timeout
-        self._records: OrderedDict[bytes, tuple[float, list[InstanceId]]] = OrderedDict()
+        self._records: OrderedDict[bytes, _Record] = OrderedDict()
         self._refused: dict[bytes, float] = {}
 
     def refuse_if_known(self, call: Call) -> None:
@@ -41,19 +53,23 @@ class Poison:
             self._records.pop(call.fingerprint(), None)
             self._forget_old()
 
-    async def failed(self, call: Call, instance: InstanceId, seats: Seats) -> None:
+    async def failed(self, call: Call, instance: InstanceId, began: float, seats: Seats) -> None:
         """Raises `PoisonInput` if this call alone was on each of three instances that were lost."""
         key = call.fingerprint()
-        _, before = self._records.pop(key, (0.0, []))
-        instances = [*(other for other in before if other != instance), instance][-_INSTANCES:]
-        self._records[key] = (time.monotonic(), instances)
+        record = self._records[key] = self._records.pop(key, _Record())
+        record.seen_at = time.monotonic()
+        if instance not in record.seen:
+            record.seen.append(instance)
+        if began > record.turn_ended and instance not in record.in_turn:
+            record.in_turn = [*record.in_turn, instance][-_INSTANCES:]
+            record.turn_ended = record.seen_at
         self._forget_old()
-        if len(instances) < _INSTANCES or not await self._were_lost(instances, seats):
-            return
-        common = [k for k, (_, its) in self._records.items() if set(its) == set(instances)]
-        if common == [key]:
-            del self._records[key]
-            self._refused[key] = time.monotonic() + self._refuse_seconds
+        instances = record.in_turn
+        if len(instances) == _INSTANCES and await self._were_lost(instances, seats):
+            common = [k for k, its in self._records.items() if set(instances) <= set(its.seen)]
+            if common == [key]:
+                del self._records[key]
+                self._refused[key] = time.monotonic() + self._refuse_seconds
         if key in self._refused:  # perhaps by a copy of this call, a moment ago
             raise PoisonInput(self._charge(call))
 
@@ -72,7 +88,8 @@ class Poison:
     def _forget_old(self) -> None:
         oldest_kept = time.monotonic() - _MEMORY_SECONDS
         while self._records and (
-            len(self._records) > _MAX_RECORDS or next(iter(self._records.values()))[0] < oldest_kept
+            len(self._records) > _MAX_RECORDS
+            or next(iter(self._records.values())).seen_at < oldest_kept
         ):
             self._records.popitem(last=False)
 

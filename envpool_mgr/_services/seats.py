@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,19 +21,23 @@ from envpool_mgr._pool.lease import SLACK_SECONDS, Lease
 from envpool_mgr._pool.link import ANSWER_SECONDS, link_to
 from envpool_mgr._services.alarms import Alarms
 
+logger = logging.getLogger("envpool_mgr.services")
+
 _SWEEP_SECONDS = 0.002
+_VOUCH_SECONDS = 0.1
 
 
 class Seat:
     """A lease, and the attempts that must hear if it is lost."""
 
-    __slots__ = ("instance", "is_plain", "lease", "listeners")
+    __slots__ = ("instance", "is_plain", "lease", "listeners", "vouched_at")
 
     def __init__(self, lease: Lease, *, is_plain: bool) -> None:
         self.lease = lease
         self.instance: InstanceId = (lease.slot, lease.generation)
         self.is_plain = is_plain
         self.listeners: set[Callable[[], None]] = set()
+        self.vouched_at = 0.0
 
     def lose(self) -> None:
         for listener in list(self.listeners):
@@ -54,6 +59,8 @@ class Seats:
         self._idle: list[Seat] = []
         self._idle_since_last_sweep = 0
         self._sweeper: asyncio.TimerHandle | None = None
+        self._is_closed = False
+        self._waiting: set[Callable[[None], None]] = set()
         self.tally = Tally()
         self.alarms = Alarms()
 
@@ -69,6 +76,7 @@ class Seats:
 
     async def take(self, timeout: float, wish: Wish | None = None) -> Seat:
         """Raises `PoolUnavailable`, or `InstanceLost` if the wish rules out every instance."""
+        self.refuse_if_closed()
         self._release_idle(len(self._idle))  # or we might wait for our own
         link = link_to(self._info)
         link.track(self.tally)
@@ -76,6 +84,7 @@ class Seats:
         try:
             request = leases.begin_request(lease, timeout, wish, reuses=self._reuses)
             leases.grant(lease, await self._ask(request, timeout + SLACK_SECONDS))
+            self.refuse_if_closed()
         except BaseException:
             leases.hand_back(lease, "unused")
             raise
@@ -105,6 +114,16 @@ class Seats:
         if not self._in_use:
             self._release_idle(len(self._idle))
 
+    def vouch(self, seat: Seat) -> None:
+        """Tells the pool that a lease which is not yet going back has had an answer."""
+        if (now := time.monotonic()) > seat.vouched_at + _VOUCH_SECONDS:
+            seat.vouched_at = now
+            leases.vouch(seat.lease)
+
+    def refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise PoolUnavailable(f"This client of pool {self._info.name!r} has been closed.")
+
     def holds(self, seat: Seat) -> bool:
         return seat in self._in_use
 
@@ -122,7 +141,9 @@ class Seats:
         return status
 
     def report(self, seat: Seat, kind: str, detail: str) -> None:
-        """Counts and journals a fault."""
+        """Logs, counts and journals a fault."""
+        where = (self._info.name, kind, seat.lease.slot, detail)
+        logger.warning("Fault in %r: %s on slot %d: %s.", *where)
         self.tally.counts.faults[kind] += 1
         incident = Incident(
             time=time.time(),
@@ -141,9 +162,14 @@ class Seats:
             link.tell(messages.Record(0, incident))
 
     async def close(self) -> None:
-        """Hands back every lease, and waits briefly until the pool has heard."""
+        """Ends every wait, hands back every lease, and waits briefly until the pool has heard."""
+        self._is_closed = True
+        for settle in list(self._waiting):
+            settle(None)
         for seat in list(self._in_use):
+            seat.lose()
             self.give_back(seat, "unused")
+        await asyncio.sleep(0)  # for the waiters to withdraw
         with contextlib.suppress(PoolUnavailable):
             link = link_to(self._info)
             link.send_counts()
@@ -157,13 +183,16 @@ class Seats:
                 future.set_result(reply)
 
         timer = self._loop.call_later(timeout, settle, None)
+        self._waiting.add(settle)
         try:
             link.submit(message, lambda reply: self._from_thread(lambda: settle(reply)))
             if (reply := await future) is None:
+                self.refuse_if_closed()
                 raise link.silence(timeout)
             return link.accept(reply)
         finally:
             timer.cancel()
+            self._waiting.discard(settle)
             link.withdraw(message)
 
     def _from_thread(self, call: Callable[[], None]) -> None:

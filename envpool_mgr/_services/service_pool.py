@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._errors import ConfigError, InstanceLost
+from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import Pool, info_of
@@ -156,6 +157,23 @@ class StickyServer(_Verbs):
         self._dispatcher, self._seat = dispatcher, seat
         self._has_answered = False
         self.endpoint, self.slot = seat.lease.endpoint, seat.lease.slot
+
+    @property
+    def lost(self) -> str | None:
+        """Why the instance is no longer ours, or None."""
+        given_back = None if self._dispatcher.seats.holds(self._seat) else "it was given back"
+        return self._seat.lease.lost or given_back
+
+    def is_fault(self, error: BaseException) -> bool:
+        """As `Lease.is_fault`: for the errors of a client of your own, on `endpoint`."""
+        return self._seat.lease.is_fault(error)
+
+    def fail(self, detail: str, *, kind: FaultKind = "disconnect") -> None:
+        """Reports a fault that a client of your own has met, and makes the instance suspect."""
+        seats = self._dispatcher.seats
+        if seats.holds(self._seat):
+            seats.report(self._seat, "crash" if self._seat.lease.lost else kind, detail)
+            seats.give_back(self._seat, "suspect", detail)
 
     async def _send(self, call: Call) -> Attempt:
         if not self._dispatcher.seats.holds(self._seat):

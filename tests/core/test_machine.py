@@ -283,9 +283,9 @@ def test_the_retry_budget_delays_retries_and_never_fails_one():
 def test_calls_on_their_last_chance_do_not_share_an_instance():
     bench, last = Bench(size=2, capacity=10), Wish(avoid=((0, 0), (1, 0)))
     tickets = [bench.lease(timeout=600, wish=last) for _ in range(3)]
-    bench.wait(100)
+    bench.wait(29)
     assert [grant.slot for grant in bench.all(commands.Grant)] == [0, 1]
-    bench.wait(201)
+    bench.wait(2)
     assert granted(bench) == tickets
 
 

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import socket
 import threading
@@ -300,6 +301,78 @@ async def test_a_request_that_is_never_repeated_is_still_found_out_and_later_for
         for error in (InstanceLost, InstanceLost, PoisonInput, InstanceLost):
             with pytest.raises(error):
                 await services.post("/work", json={"do": "exit"})
+
+
+@on_a_loop
+async def test_copies_of_one_request_that_meet_one_outage_are_no_poison(replicas, tmp_path):
+    pool, job = replicas(3), {"id": "copy", "until": "go", "x": 1}
+    async with ServicePool(pool) as services:
+        calls = start(services, *[job] * 6, idempotent=True)
+        await eventually(lambda: len(noted(tmp_path)) == 6)
+        for pid in pids(pool):
+            os.kill(pid, signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        for pid in pids(pool):
+            os.kill(pid, signal.SIGKILL)
+        assert [reply.json()["y"] for reply in await asyncio.gather(*calls)] == [2] * 6
+
+
+@on_a_loop
+async def test_a_client_without_descriptors_blames_no_server(replicas):
+    pool, limits = replicas(1), resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with ServicePool(pool, acquire_timeout=0.3) as services:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(PoolUnavailable, match="open files"):
+                await services.get("/")
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert (await services.get("/")).ok
+    assert (pool.status().restarts, sum(pool.status().counts.faults.values())) == (0, 0)
+
+
+@on_a_loop
+async def test_a_hung_replica_is_taken_out_even_if_callers_give_up_first(replicas, tmp_path):
+    pool = replicas(1)
+    (tmp_path / f"hang-{pids(pool)[0]}").touch()
+    async with ServicePool(pool, timeout=1) as services:
+        for _ in range(2):
+            with pytest.raises((asyncio.TimeoutError, InstanceLost)):
+                await asyncio.wait_for(services.post("/work", json={}), 0.8)
+        await eventually(lambda: slot_of(pool).restarts["faulted"] == 1)
+
+
+@on_a_loop
+async def test_closing_ends_the_calls_in_flight_and_blames_nobody(replicas, tmp_path):
+    pool = replicas(1, capacity=1)
+    async with ServicePool(pool) as services:
+        calls = start(services, *[{"id": 0, "until": "never"}] * 2, idempotent=True)
+        await eventually(lambda: noted(tmp_path) and pool.status().waiters)
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        assert isinstance(result, PoolUnavailable)
+    status = pool.status()
+    assert (status.leases, status.waiters, sum(status.counts.faults.values())) == (0, 0, 0)
+
+
+@on_a_loop
+async def test_a_sticky_lease_that_works_clears_an_earlier_doubt(replicas):
+    pool = replicas(1)
+    async with ServicePool(pool) as services:
+        for _ in range(3):
+            async with services.sticky() as server:
+                assert (await server.get("/")).ok
+                with pytest.raises(InstanceLost):
+                    await server.post("/work", json={"do": "drop"})
+    assert pool.status().restarts == 0
+
+
+@on_a_loop
+async def test_one_dropped_call_does_not_move_its_pin(replicas):
+    async with ServicePool(replicas(2)) as services:
+        home = (await services.get("/", pin="a")).json()["pid"]
+        with pytest.raises(InstanceLost):
+            await services.post("/work", json={"do": "drop"}, pin="a", idempotent=True)
+        assert (await services.get("/", pin="a")).json()["pid"] == home
 
 
 @on_a_loop

@@ -97,6 +97,28 @@ async def chat(request):
     return response
 
 
+async def policy(request):
+    """Calls its first tool with the prompt as the arguments, and then repeats what it was told."""
+    job = await request.json()
+    if (reply := await begin(request, job)) is not None:
+        return reply
+    last = job["messages"][-1]
+    text = last["content"] if isinstance(last["content"], str) else last["content"][0]["text"]
+    note("heard", text.replace("\n", " "))
+    message = {"role": "assistant", "content": text}
+    if job.get("tools") and last["role"] == "user":
+        function = {"name": job["tools"][0]["function"]["name"], "arguments": text}
+        note("offered", json.dumps(job["tools"]))
+        message |= {"content": None, "tool_calls": [{"id": "1", "type": "function"}]}
+        message["tool_calls"][0]["function"] = function
+    why = "tool_calls" if "tool_calls" in message else "stop"
+    return web.json_response(
+        {"id": "1", "created": 0, "model": job["model"], "object": "chat.completion"}
+        | {"choices": [{"index": 0, "message": message, "finish_reason": why}]}
+        | {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}}
+    )
+
+
 async def echo(request):
     seen = {"target": request.raw_path, "headers": dict(request.headers), "pid": PID}
     seen |= {"method": request.method, "size": len(await request.read())}
@@ -114,6 +136,7 @@ async def main():
     app = web.Application(client_max_size=2**28)
     app.router.add_route("*", "/work", work)
     app.router.add_post("/v1/chat/completions", chat)
+    app.router.add_post("/policy/v1/chat/completions", policy)
     app.router.add_get("/current", current)
     app.router.add_route("*", r"/{path:[\s\S]*}", echo)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr.extend import current_deadlines
+from envpool_mgr.extend import current_deadlines, is_connection_error
 from envpool_mgr_adapters.carla._client import connect, load_carla, traffic_manager_port
 from envpool_mgr_adapters.carla._probe import CarlaProbe
 from envpool_mgr_adapters.carla._sensors import Mounted, Sensor
@@ -177,7 +177,11 @@ class CarlaEnv(gym.Env[Any, Any], abc.ABC):
             self._timeout = timeout
             self.client.set_timeout(timeout)
         self._cut_off = True
-        yield
+        try:
+            yield
+        except Exception as error:
+            self._cut_off = is_connection_error(error)
+            raise
         self._cut_off = False
 
     def _load(self, town: str) -> None:

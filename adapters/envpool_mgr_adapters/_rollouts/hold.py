@@ -1,0 +1,147 @@
+"""One rollout's use of a service, and whether an outage has touched it."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from envpool_mgr import Pool, PoolUnavailable, StickyServer
+from envpool_mgr.extend import FaultKind, describe_error
+from envpool_mgr_adapters._rollouts.server import BlockingServer, Server
+from envpool_mgr_adapters._rollouts.service import Service
+
+# The metric that counts how often a rollout was lost.
+LOST_METRIC = "envpool_lost"
+# A connection breaks a moment before the pool sees the server exit.
+_EXIT_NOTICE_SECONDS = 0.05
+
+
+class Lost(Exception):
+    """The hold has a `loss`."""
+
+
+class Hold:
+    """An async context manager that has the service's instance, or else a `loss`.
+
+    Attributes:
+        loss: What went wrong, or None. Once it is set, nothing of the rollout may be scored.
+        on_loss: Called when that happens.
+    """
+
+    def __init__(self, service: Service | None, *, for_scoring: bool = False) -> None:
+        self.service = service
+        self.loss: str | None = None
+        self.on_loss: Callable[[], None] = lambda: None
+        self._for_scoring = for_scoring
+        self._defaults: dict[str, Any] = {"idempotent": True} if for_scoring else {}
+        self._held = contextlib.AsyncExitStack()
+        self._pool: Pool | None = None
+        self._sticky: StickyServer | None = None
+        self._server: Server | None = None
+        self._has_waited_in_vain = False
+
+    async def __aenter__(self) -> Hold:
+        if self.service is None:
+            return self
+        try:
+            self._pool, client = await self.service.client()
+            if self.service.sticky and not self._for_scoring:
+                self._sticky = await self._held.enter_async_context(client.sticky())
+            self._server = Server(self._sticky or client, self._defaults, self._note)
+        except PoolUnavailable as error:
+            self._note(error)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._held.aclose()
+
+    def finish_within(self, limit: float | None) -> None:
+        """Makes requests time out well before the trainer's own `limit`, which blames nobody."""
+        if limit is not None and self.service is not None:
+            self._defaults["timeout"] = min(
+                self._defaults.get("timeout", self.service.timeout), limit / 2
+            )
+
+    def lose(self, why: str) -> None:
+        if self.loss is None:
+            self.loss = why
+            self.on_loss()
+
+    async def call(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        timeout: float | None = None,
+    ) -> Any:
+        """Runs the user's function, with `server` if it takes one. Raises `Lost`, or its error."""
+        await self.check()
+        is_async = inspect.iscoroutinefunction(function)
+        if self._server is not None and "server" in inspect.signature(function).parameters:
+            blocking = BlockingServer(self._server, asyncio.get_running_loop())
+            arguments = {**arguments, "server": self._server if is_async else blocking}
+        work = asyncio.ensure_future(
+            function(**arguments) if is_async else _in_thread(function, arguments)
+        )
+        try:
+            await asyncio.wait([work], timeout=timeout)
+        finally:
+            is_late = work.cancel()
+        if is_late:
+            name = getattr(function, "__name__", "a tool")
+            self._fail(f"{name} did not return within {timeout:g} s", "timeout")
+        await self.check(None if is_late else work.exception())
+        return work.result()
+
+    async def check(self, error: BaseException | None = None) -> None:
+        """Raises `Lost` if there is a loss, or if the user's own client has met one."""
+        sticky, server = self._sticky, self._server
+        if self.loss is None and sticky and server and server.has_shown_endpoint:
+            if error is not None:
+                await asyncio.sleep(_EXIT_NOTICE_SECONDS)
+            if sticky.lost is not None:
+                self._fail(sticky.lost, "crash")
+            elif error is not None and sticky.is_fault(error):
+                self._fail(describe_error(error), "disconnect")
+        if self.loss is not None:
+            raise Lost(self.loss) from error
+
+    async def is_worth_a_rerun(self) -> bool:
+        """False if it has waited out `acquire_timeout` on a pool that is still there."""
+        if self.service is None or self._pool is None:
+            return True
+        is_gone = await asyncio.to_thread(self.service.forget_if_gone, self._pool)
+        return is_gone or not self._has_waited_in_vain
+
+    def _fail(self, detail: str, kind: FaultKind) -> None:
+        if self._sticky is not None:
+            self._sticky.fail(detail, kind=kind)
+        self.lose(detail)
+
+    def _note(self, error: Exception) -> None:
+        self._has_waited_in_vain |= isinstance(error, PoolUnavailable)
+        self.lose(describe_error(error))
+
+
+async def _in_thread(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    # A thread of its own: calls that hang would use up the loop's few.
+    future = concurrent.futures.Future[Any]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(**arguments))
+        except StopIteration as error:  # no asyncio future can carry it
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="envpool-tool", daemon=True).start()
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,124 @@
+"""A pool of HTTP servers that an environment's module can declare without starting it."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from envpool_mgr import ConfigError, Pool, PoolUnavailable, ServicePool
+from envpool_mgr.extend import seconds
+
+
+class Service:
+    """Names a pool, which each process opens on first use, and again if the pool has gone.
+
+    Args:
+        pool: A `Pool`; the name of a published one; or a function that returns one, such as
+            `lambda: Pool.shared(...)`, which is then closed with the service.
+        timeout: Seconds for each request.
+        acquire_timeout: How long to wait for an instance. Default 600.
+        sticky: A rollout keeps one instance. If False, each request goes to any.
+    """
+
+    _opened: ClassVar[weakref.WeakSet[Service]] = weakref.WeakSet()
+
+    def __init__(
+        self,
+        pool: Pool | str | Callable[[], Pool],
+        *,
+        timeout: float = 30.0,
+        acquire_timeout: float | None = None,
+        sticky: bool = True,
+    ) -> None:
+        if not isinstance(pool, Pool | str) and not callable(pool):
+            raise ConfigError(
+                f"pool must be a Pool, its name, or a function that returns one; got {pool!r}."
+            )
+        if acquire_timeout is not None:
+            acquire_timeout = seconds("acquire_timeout", acquire_timeout)
+        self.timeout = seconds("timeout", timeout)
+        self.sticky = sticky
+        self._source = pool
+        self._acquire_timeout = acquire_timeout
+        self._lock = threading.Lock()
+        self._pool: Pool | None = None
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Pool, ServicePool]] = {}
+
+    def pool(self) -> Pool:
+        """Opens the pool if need be. It blocks briefly."""
+        with self._lock:
+            if self._pool is None:
+                source = self._source
+                opened = Pool.connect(source) if isinstance(source, str) else source
+                pool = opened() if callable(opened) else opened
+                if not isinstance(pool, Pool):
+                    raise ConfigError(f"pool must return a Pool; got {pool!r}.")
+                self._pool = pool
+                Service._opened.add(self)
+            return self._pool
+
+    async def client(self) -> tuple[Pool, ServicePool]:
+        """The pool, and this event loop's client of it."""
+        pool = self._pool or await asyncio.to_thread(self.pool)
+        loop = asyncio.get_running_loop()
+        old = self._clients.get(loop)
+        if old is not None and old[0] is pool:
+            return old
+        client = ServicePool(pool, timeout=self.timeout, acquire_timeout=self._acquire_timeout)
+        self._clients = {at: pair for at, pair in self._clients.items() if not at.is_closed()}
+        self._clients[loop] = pool, client
+        if old is not None:
+            await old[1].close()
+        return pool, client
+
+    def forget_if_gone(self, pool: Pool) -> bool:
+        """Whether `pool` has ended, in which case the next use opens another. It blocks."""
+        try:
+            if pool.status().ended is None:
+                return False
+        except PoolUnavailable:
+            pass
+        self._forget(pool)
+        return True
+
+    async def close(self) -> None:
+        """Closes its connections, and the pool if the service made it. A later use reopens it."""
+        if (pair := self._clients.pop(asyncio.get_running_loop(), None)) is not None:
+            await pair[1].close()
+        if self._pool is not None and all(loop.is_closed() for loop in self._clients):
+            self._forget(self._pool)  # not in a thread: none can be had at exit
+
+    @staticmethod
+    async def close_all() -> None:
+        for service in list(Service._opened):
+            await service.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self._source, self.timeout, self._acquire_timeout, self.sticky)
+
+    def __deepcopy__(self, memo: object) -> Service:
+        return self
+
+    def _forget(self, pool: Pool) -> None:
+        with self._lock:
+            if self._pool is pool:
+                self._pool = None
+                if pool is not self._source:
+                    pool.close()
+
+
+def _rebuild(pool: Pool, timeout: float, acquire_timeout: float | None, sticky: bool) -> Service:
+    return Service(pool, timeout=timeout, acquire_timeout=acquire_timeout, sticky=sticky)
+
+
+def as_service(service: Service | Pool) -> Service:
+    if not isinstance(service, Service | Pool):
+        raise ConfigError(f"service must be a Service or a Pool; got {service!r}.")
+    return service if isinstance(service, Service) else _service_of(service)
+
+
+_service_of = functools.lru_cache(maxsize=64)(Service)

@@ -1,0 +1,1 @@
+"""What the crystal and rubric servers share. Only `app` needs FastAPI."""

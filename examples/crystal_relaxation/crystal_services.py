@@ -1,0 +1,33 @@
+"""The two pools that the verifiers environment and the Gymnasium env both use."""
+
+import math
+
+from envpool_mgr import Pool
+from envpool_mgr_adapters.crystal import CrystalServer
+from envpool_mgr_adapters.rubric import RubricServer
+
+
+def score(is_right_formula, excess_energy, max_force):
+    """From 0 to 1. `excess_energy` is what relaxing would still gain, in eV an atom."""
+    if not is_right_formula:
+        return 0.1
+    return 0.2 + 0.6 * math.exp(-10 * max(excess_energy, 0)) + 0.2 * math.exp(-max_force)
+
+
+# `shared`: the first process to ask starts the pool, and every other worker gets a handle.
+def crystal_pool(capacity=8):
+    return Pool.shared(CrystalServer("emt"), name="crystal", size=2, capacity=capacity)
+
+
+def rubric_pool():
+    return Pool.shared(RubricServer(score), name="crystal-rubric", size=2, capacity=32)
+
+
+def cif_of(element, length, sites):
+    lines = [f"data_{element}", *(f"_cell_length_{axis} {length:.4f}" for axis in "abc")]
+    lines += [f"_cell_angle_{angle} 90" for angle in ("alpha", "beta", "gamma")]
+    lines += ["loop_", "_atom_site_type_symbol", *(f"_atom_site_fract_{axis}" for axis in "xyz")]
+    return "\n".join(lines + [f"{element} {x:.5f} {y:.5f} {z:.5f}" for x, y, z in sites])
+
+
+FCC = [(0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0)]

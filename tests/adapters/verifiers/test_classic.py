@@ -1,0 +1,154 @@
+"""Real rollouts of verifiers 0.3.1, without the adapter and with it."""
+
+import asyncio
+import importlib
+import json
+
+import aiohttp
+import pytest
+
+vf = pytest.importorskip("verifiers")
+if not vf.__version__.startswith("0.3"):
+    pytest.skip("`make test` runs these in a venv with verifiers 0.3.1", allow_module_level=True)
+
+from datasets import Dataset
+
+from envpool_mgr_adapters.verifiers import LOST_METRIC, Server, Service
+from envpool_mgr_adapters.verifiers.classic import PooledToolEnv, pooled_reward
+from tests.support.services import eventually, noted, on_a_loop
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
+
+DATA = Dataset.from_list([{"question": '{"x": 21}', "answer": "42"}])
+
+
+def plain_env(world, **options):
+    async def post(name, job):
+        async with aiohttp.ClientSession() as session:
+            return (await (await session.post(f"{world.urls[name]}/work", json=job)).json())["y"]
+
+    async def double(x: int) -> str:
+        """Doubles a number."""
+        try:
+            return str(await post("sim", {"x": x}))
+        except aiohttp.ClientError as error:
+            raise vf.InfraError(str(error)) from error
+
+    async def right(completion, answer):
+        return await post("rubric", {"x": 0.5 * (completion[-1].content == answer)})
+
+    return vf.ToolEnv(dataset=DATA, tools=[double], rubric=vf.Rubric([right]), **options)
+
+
+async def double(server: Server, x: int, status: int = 200, do: str = "", until: str = "") -> str:
+    """Doubles a number."""
+    job = {"x": x, "id": "tool", "status": status, "do": do, "until": until}
+    reply = await server.post("/work", json=job)
+    if not reply.ok:
+        raise ValueError(f"the server says {reply.status}")
+    return str(reply.json()["y"])
+
+
+def pooled_env(rubric=None, **options):
+    @pooled_reward(rubric or Service("rubric", timeout=1))
+    async def right(completion, answer, server):
+        reply = await server.post("/work", json={"x": 0.5 * (completion[-1].content == answer)})
+        return reply.json()["y"]
+
+    options = {"dataset": DATA, "tools": [double], "rubric": vf.Rubric([right]), **options}
+    return PooledToolEnv(Service("sim"), **options)
+
+
+async def run(env, url, *variants):
+    """One group, with a rollout for each set of further arguments."""
+    client = vf.ClientConfig(api_base_url=f"{url}/policy/v1", api_key_var="NO_KEY", max_retries=0)
+    prompts = [json.dumps({"x": 21, **variant}) for variant in variants or [{}]]
+    inputs = [
+        {"prompt": [{"role": "user", "content": prompt}], "answer": "42", "example_id": 0}
+        for prompt in prompts
+    ]
+    try:
+        return await env.run_group(inputs, client, "m", {}, state_columns=["advantage"])
+    finally:
+        await Service.close_all()
+
+
+def outcome(output):
+    """Its reward, or the type of its error."""
+    return output["error"]["error"] if output["error"] else output["reward"]
+
+
+@pytest.mark.parametrize(
+    ("server", "how", "options", "without"),
+    [
+        ("sim", "dies", {}, 0),
+        ("sim", "hangs", {"timeout_seconds": 3}, 0),
+        ("rubric", "refuses", {}, 0),
+        ("model", "refuses", {}, "ModelError"),
+        ("model", "hangs", {"timeout_seconds": 6}, 0),
+    ],
+)
+@on_a_loop
+async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, options, without):
+    env = plain_env(world, **options)
+    assert outcome(*await run(env, world.urls["model"])) == 1
+    world.break_server(server, how)
+    assert outcome(*await run(env, world.urls["model"])) == without
+
+    await asyncio.to_thread(world.pools[server].wait_ready, 60)
+    (world.folder / "heard").unlink()
+    world.break_server(server, how)
+    async with world.gateway() as gateway:
+        [output] = await run(pooled_env(**options), gateway.url)
+    assert outcome(output) == 1
+    assert set(world.heard()) == {'{"x": 21}', "42"}
+    assert output["metrics"][LOST_METRIC] >= (server == "sim")
+    assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
+
+
+@on_a_loop
+async def test_a_rubric_that_hangs_is_failed_over_or_else_is_an_error(world):
+    world.break_server("rubric", "hangs")
+    assert outcome(*await run(pooled_env(), world.urls["model"])) == 1
+    (world.folder / "no-boot").touch()
+    world.break_server("rubric", "refuses")
+    env = pooled_env(Service("rubric", acquire_timeout=0.2))
+    assert outcome(*await run(env, world.urls["model"])) == "RolloutLost"
+
+
+@on_a_loop
+async def test_a_lost_rollout_does_not_shift_its_group_and_own_errors_reach_the_model(world):
+    variants = [{}, {"status": 422}, {"do": "exit"}]
+    outputs = await run(pooled_env(), world.urls["model"], *variants)
+    assert [outcome(output) for output in outputs] == [1, 0, "RolloutLost"]
+    assert [output["advantage"] for output in outputs] == [0.5, -0.5, 0]
+    assert [output["metrics"][LOST_METRIC] for output in outputs] == [0, 0, 3]
+    assert {text for text in world.heard() if text[0] != "{"} == {"42", "the server says 422"}
+    assert "server" not in (world.folder / "offered").read_text()
+
+
+@on_a_loop
+async def test_feedback_answers_each_turn(world):
+    def feedback(reply, server):
+        return None if reply == "42" else str(server.post("/work", json={"x": 21}).json()["y"])
+
+    world.break_server("sim", "dies")
+    [output] = await run(pooled_env(tools=[], feedback=feedback), world.urls["model"])
+    assert (outcome(output), output["metrics"][LOST_METRIC]) == (1, 1)
+
+
+@on_a_loop
+async def test_a_cancelled_rollout_gives_its_instance_back(world, monkeypatch):
+    pool = world.pools["sim"]
+    monkeypatch.setattr(Service, "close_all", lambda: asyncio.sleep(0))  # that would do it too
+    task = asyncio.ensure_future(run(pooled_env(), world.urls["model"], *[{"until": "never"}] * 2))
+    await eventually(lambda: noted(world.folder) and pool.status().waiters)
+    task.cancel()
+    await eventually(lambda: (pool.status().leases, pool.status().waiters) == (0, 0))
+    monkeypatch.undo()
+    await Service.close_all()
+
+
+def test_the_v1_half_says_which_to_use():
+    with pytest.raises(ImportError, match=r"import envpool_mgr_adapters\.verifiers\.classic"):
+        importlib.import_module("envpool_mgr_adapters.verifiers.v1")
