@@ -9,6 +9,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.probes import HttpProbe, TcpProbe
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY, Fault
+from envpool_mgr._env.vector import ResilientVectorEnv
 from envpool_mgr._errors import (
     ConfigError,
     EnvPoolError,
@@ -58,6 +59,7 @@ __all__ = [
     "RemoteEnvError",
     "Reply",
     "ResilientEnv",
+    "ResilientVectorEnv",
     "ServicePool",
     "SlotStatus",
     "StickyServer",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,9 @@ def resolve(option: str, reference: str) -> Callable[..., Any]:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise ConfigError(f"Cannot import {module_name!r} for {option}: {error}.") from None
-    found: object = functools.reduce(lambda on, at: getattr(on, at, None), name.split("."), module)
+    found: object = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if not callable(found):
         raise ConfigError(f"{option} names {name!r}, but {module_name} has no such function.")
     return found

@@ -10,6 +10,7 @@ from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.probes import Probe
 from envpool_mgr._backends.process import Exit, Log, Process
 from envpool_mgr._env.deadlines import Deadlines, current_deadlines
+from envpool_mgr._env.group import EnvGroup
 from envpool_mgr._env.options import EnvOptions, EnvPlan
 from envpool_mgr._env.portable import dump_error, load_error
 from envpool_mgr._env.recipe import Factory
@@ -25,6 +26,7 @@ __all__ = [
     "TOKEN_VARIABLE",
     "Backend",
     "Deadlines",
+    "EnvGroup",
     "EnvOptions",
     "EnvPlan",
     "Exit",

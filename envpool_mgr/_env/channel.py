@@ -10,6 +10,7 @@ from time import monotonic
 _SIGNAL = b"s"
 _BODY = b"b"
 _HEADER = 9
+_GRACE_SECONDS = 0.5
 
 
 class Channel:
@@ -39,7 +40,8 @@ class Channel:
             return None
         buffer = bytearray(data)
         while len(buffer) < _HEADER + int.from_bytes(buffer[1:_HEADER], "little"):
-            buffer += self._read(deadline, 2**18)
+            # We may have been busy with another env, and this one cannot send more than we read.
+            buffer += self._read(deadline and max(deadline, monotonic() + _GRACE_SECONDS), 2**18)
         del buffer[:_HEADER]
         return buffer
 

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from envpool_mgr._env.episodes import FaultBudget
-from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted
+from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised
 from envpool_mgr._env.inner import Step
 from envpool_mgr._env.options import EnvOptions, EnvPlan
 from envpool_mgr._env.recipe import Factory
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from envpool_mgr._observe.server import MetricsServer
+    from envpool_mgr._observe.status import PoolStatus
 
 # Asked for by name, these are the wrapper's. Every other name is the inner env's.
 _DESCRIBED = ("observation_space", "action_space", "metadata", "render_mode")
@@ -60,6 +61,8 @@ class ResilientEnv(gym.Env[Any, Any]):
         recycle_episodes: Replace the env's process, between episodes, after about so many.
         recycle_age: Likewise, after about this long.
         recycle_memory: Likewise, once its process tree holds so many bytes.
+        warm_spares: How many processes stand by, with their imports done, to replace the env's.
+            Default 1. A process's wrappers with the same factory share them.
         name: Without a pool, the name in messages and metrics. Default `"env"`.
         log_dir: Without a pool, where to keep an incident journal.
 
@@ -121,6 +124,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         self._running.episode_began(supply.seeds)
         self._reset_budget.record(faulted=supply.last_fault is not earlier)
         supply.episode += 1
+        supply.keep_spares()
         if not self._has_met_env and supply.built is not None:
             # If the spaces were known without an env, this is the first that we hear of these.
             self._has_met_env = True
@@ -133,27 +137,12 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         Raises the env's own bug, or `gymnasium.error.ResetNeeded` if no episode is running.
         """
-        session, supply = self._running, self._supply
-        if session is None:
-            return self._step_without_env()
-        supply.actions.append(action.copy() if type(action) is np.ndarray else action)
-        started = monotonic()
         try:
-            step = session.step(action, started)
-        except Faulted as caught:
-            faulted = caught
+            self._begin_step(action)
+            return self._finish_step(False)
         except BaseException:
             self._forget_if_interrupted()
             raise
-        else:
-            self._step_durations.observe(monotonic() - started)
-            self._counts.steps += 1
-            supply.step += 1
-            if step[2] or step[3]:
-                self._counts.episodes["terminated" if step[2] else "truncated"] += 1
-            return step
-        self._step_durations.observe(monotonic() - started)
-        return self._invent_step(*self._cut(session, faulted, "step"))
 
     def render(self) -> Any:
         """The inner env's frame. After a fault, the last one that it gave."""
@@ -214,6 +203,32 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A ResilientEnv cannot be copied. Pass on a function that builds one.")
+
+    def _begin_step(self, action: Any) -> None:
+        if (session := self._running) is not None:
+            self._supply.actions.append(action.copy() if type(action) is np.ndarray else action)
+            self._step_began = monotonic()
+            session.worker.begin_step(action, self._plan.step_timeout)
+
+    def _finish_step(self, borrow: bool) -> Step:
+        if (session := self._running) is None:
+            return self._step_without_env()
+        try:
+            step: Step = session.worker.finish(borrow)
+        except (Faulted, Raised) as caught:
+            problem = caught
+        else:
+            self._step_durations.observe(monotonic() - self._step_began)
+            self._counts.steps += 1
+            self._supply.step += 1
+            if step[2] or step[3]:
+                self._counts.episodes["terminated" if step[2] else "truncated"] += 1
+            return step
+        verdict = session.explain(problem, self._step_began + self._plan.step_timeout)
+        if not isinstance(verdict, Faulted):
+            raise verdict
+        self._step_durations.observe(monotonic() - self._step_began)
+        return self._invent_step(*self._cut(session, verdict, "step"))
 
     def _begin(self, supply: Supply) -> None:
         self._supply = supply
@@ -300,6 +315,16 @@ class ResilientEnv(gym.Env[Any, Any]):
         self._supply.forget_if_interrupted()
         if self._running is not self._supply.session:
             self._running = None
+
+
+# For a group of envs, whose steps all begin before any is waited for.
+begin_step = ResilientEnv._begin_step
+finish_step = ResilientEnv._finish_step
+forget_if_interrupted = ResilientEnv._forget_if_interrupted
+
+
+def status_of(env: ResilientEnv) -> PoolStatus:
+    return env._supply.source.status()
 
 
 _LOST = object()

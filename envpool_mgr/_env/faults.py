@@ -42,7 +42,7 @@ class Fault:
 
     def __str__(self) -> str:
         where = "" if self.slot is None else f" on slot {self.slot}"
-        return f"{self.kind} in {self.operation}{where}: {self.detail}"
+        return f"{self.kind} in {self.operation}{where}: {self.detail.rstrip('.')}"
 
 
 @dataclass(eq=False)

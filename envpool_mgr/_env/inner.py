@@ -17,7 +17,7 @@ from envpool_mgr._env import deadlines
 from envpool_mgr._env.faults import Faulted, Raised
 from envpool_mgr._env.observations import compile_check
 from envpool_mgr._env.old_gym import as_gymnasium
-from envpool_mgr._env.recipe import Description, Recipe
+from envpool_mgr._env.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
 
 # Observation, reward, terminated, truncated, info.
@@ -37,10 +37,14 @@ class InnerEnv:
         self._factory = recipe.load("factory")
         for spec in recipe.load("specs"):
             gym.registry.setdefault(spec.id, spec)
+        import_ahead(self._factory)
         self._tick = recipe.load("tick")
         self._rules = [as_predicate(recipe.load("fault_on"))]
         if backend_rule is not None:
             self._rules.append(load_rule(backend_rule))
+
+    def ping(self) -> None:
+        pass
 
     def build(
         self,

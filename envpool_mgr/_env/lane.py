@@ -40,6 +40,8 @@ class _Cell(NamedTuple):
 
     put: Callable[[Any], bool]
     get: Callable[[], Any]
+    # As `get`, but its arrays are the shared memory itself.
+    lend: Callable[[], Any]
 
 
 class Lane:
@@ -70,12 +72,13 @@ class Lane:
         self._adopt(layout)
         return data, layout
 
-    def get(self, parcel: Parcel | None) -> Any:
-        """Returns a value that the caller owns."""
+    def get(self, parcel: Parcel | None, borrow: bool = False) -> Any:
+        """Returns a value that the caller owns, or, with `borrow`, may read until the next."""
         if parcel is None:
             self._turn ^= 1
             self._pickled = None
-            return self._banks[self._turn].get()
+            bank = self._banks[self._turn]
+            return bank.lend() if borrow else bank.get()
         self._pickled, layout = parcel
         if layout is not None:
             self._adopt(layout)
@@ -148,7 +151,7 @@ def _scalar_cell(memory: mmap.mmap, offset: int) -> _Cell:
         kind, form = _SCALARS[memory[offset]]
         return kind(form.unpack_from(memory, offset)[1])
 
-    return _Cell(put, get)
+    return _Cell(put, get, get)
 
 
 def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
@@ -160,11 +163,11 @@ def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
         view[...] = value
         return True
 
-    return _Cell(put, view.copy)
+    return _Cell(put, view.copy, lambda: view)
 
 
 def _container_cell(kind: Any, keys: tuple[str, ...] | None, cells: list[_Cell]) -> _Cell:
-    puts, gets = [cell.put for cell in cells], [cell.get for cell in cells]
+    puts = [cell.put for cell in cells]
 
     def put(value: Any) -> bool:
         if type(value) is not kind or len(value) != len(puts):
@@ -178,8 +181,11 @@ def _container_cell(kind: Any, keys: tuple[str, ...] | None, cells: list[_Cell])
                 return False
         return True
 
-    def get() -> Any:
-        items = [get_item() for get_item in gets]
-        return kind(items if keys is None else zip(keys, items, strict=True))
+    def reader(gets: list[Callable[[], Any]]) -> Callable[[], Any]:
+        def get() -> Any:
+            items = [get_item() for get_item in gets]
+            return kind(items if keys is None else zip(keys, items, strict=True))
 
-    return _Cell(put, get)
+        return get
+
+    return _Cell(put, reader([c.get for c in cells]), reader([c.lend for c in cells]))

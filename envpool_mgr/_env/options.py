@@ -41,6 +41,7 @@ class EnvOptions(TypedDict, total=False):
     recycle_episodes: int | None
     recycle_age: float | None
     recycle_memory: int | None
+    warm_spares: int
     name: str | None
     log_dir: str | os.PathLike[str] | None
 
@@ -71,6 +72,7 @@ class EnvPlan:
             )
             for option in ("step_timeout", "reset_timeout", "acquire_timeout")
         )
+        self.import_timeout = max(self.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
         self.deadlines = Deadlines(self.step_timeout, self.reset_timeout)
 
         self.isolation = options.get("isolation", "process")
@@ -84,6 +86,7 @@ class EnvPlan:
             options.get("recycle_age"),
             options.get("recycle_memory"),
         )
+        self.warm_spares = count("warm_spares", options.get("warm_spares", 1), least=0, most=64)
         if self.recycle.memory and self.isolation == "none":
             raise ConfigError("recycle_memory needs isolation='process'.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -91,6 +92,17 @@ def make_named(target: str, **kwargs: Any) -> Any:
         if module_name:
             raise ConfigError(f"{module_name} has no {name!r}, and registers no such id.") from None
         raise ConfigError(f"{target!r} is no Gymnasium id or module:factory. {error}") from None
+
+
+def import_ahead(factory: Callable[..., Any]) -> None:
+    """Imports the modules that a Gymnasium id stands for. Any error will show in `make_named`."""
+    if isinstance(factory, functools.partial) and factory.func is make_named:
+        module, _, name = factory.args[0].rpartition(":")
+        with contextlib.suppress(ImportError):
+            if module:
+                importlib.import_module(module)
+            if isinstance(entry := getattr(gym.registry.get(name), "entry_point", None), str):
+                importlib.import_module(entry.partition(":")[0])
 
 
 def checked_factory(factory: Factory, *, pooled: bool) -> Callable[..., Any]:

@@ -9,9 +9,8 @@ from typing import Any
 from envpool_mgr._backends.process import tree_memory
 from envpool_mgr._env.episodes import Seeds
 from envpool_mgr._env.faults import Faulted, Raised
-from envpool_mgr._env.inner import Step
 from envpool_mgr._env.options import EnvPlan
-from envpool_mgr._env.workers import InlineWorker, ProcessWorker, Worker
+from envpool_mgr._env.workers import Worker
 from envpool_mgr._errors import describe_error
 from envpool_mgr._pool.lease import Lease, hand_back
 from envpool_mgr._pool.pool import info_of
@@ -28,11 +27,9 @@ _MEMORY_CHECK_SECONDS = 1.0
 class Session:
     """Its calls raise `Faulted`, or else the user's own exception."""
 
-    def __init__(self, plan: EnvPlan) -> None:
+    def __init__(self, plan: EnvPlan, worker: Worker) -> None:
         self._plan = plan
-        self.worker: Worker = (
-            ProcessWorker(plan.recipe.path) if plan.isolation == "process" else InlineWorker()
-        )
+        self.worker = worker
         self.lease: Lease | None = None
         # Whether anything may have connected to the leased server.
         self.used = False
@@ -54,15 +51,7 @@ class Session:
             return self.worker.call(operation, args, timeout)
         except (Faulted, Raised) as caught:
             problem = caught
-        raise self._explain(problem, started + timeout)
-
-    def step(self, action: Any, started: float) -> Step:
-        timeout = self._plan.step_timeout
-        try:
-            return self.worker.step(action, timeout)
-        except (Faulted, Raised) as caught:
-            problem = caught
-        raise self._explain(problem, started + timeout)
+        raise self.explain(problem, started + timeout)
 
     def episode_began(self, seeds: Seeds) -> None:
         if self._limits and not self.episodes:
@@ -117,7 +106,8 @@ class Session:
             self.lease.fail("its holder left in the middle of a call")
         hand_back(self.lease, "worked" if self.used else "unused")
 
-    def _explain(self, problem: Faulted | Raised, deadline: float) -> BaseException:
+    def explain(self, problem: Faulted | Raised, deadline: float) -> BaseException:
+        """What to raise for a worker's problem, now that the server is taken into account."""
         lease = self.lease
         if isinstance(problem, Raised):
             if lease is None or self._server_answers(lease, deadline):

@@ -19,9 +19,10 @@ from envpool_mgr._env.recipe import Description
 from envpool_mgr._env.reports import incident_of
 from envpool_mgr._env.session import Session
 from envpool_mgr._env.sources import PoolSource, SoloSource, Source
+from envpool_mgr._env.spares import Spares, spares_for
+from envpool_mgr._env.workers import InlineWorker, ProcessWorker
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.counts import FaultKind
-from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pickling import dumps, loads
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class Supply:
         self.step = 0
         self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
         self._burial: threading.Thread | None = None
+        self._spares: Spares | None = None
 
     def describe(self) -> Description:
         """The spaces and metadata. It builds an env only if nobody knows them."""
@@ -169,10 +171,17 @@ class Supply:
         self._burial.start()
         return fault
 
+    def keep_spares(self) -> None:
+        """To be called once an episode has begun, so that no recovery waits for this."""
+        if self._spares is None and self.plan.warm_spares and self.plan.isolation == "process":
+            self._spares = spares_for(self.plan, self.source.backend_rule, user=id(self))
+        if self._spares is not None:
+            self._spares.refill()
+
     def forget_if_interrupted(self) -> None:
         """Drops an env that still owes an answer, as after Ctrl-C. It would come out of turn."""
         if self.session is not None and not self.session.worker.idle:
-            self.drop()
+            self._drop_session()
 
     def let_go_of_lease(self) -> None:
         """Before its first episode a wrapper keeps no lease: most are built long before use."""
@@ -190,10 +199,20 @@ class Supply:
             self.end_session()
         finally:
             self._await_burial()
+            self.leave_spares(wait=True)
             self.source.close()
+
+    def leave_spares(self, *, wait: bool) -> None:
+        spares, self._spares = self._spares, None
+        if spares is not None:
+            spares.leave(id(self), wait=wait)
 
     def drop(self) -> None:
         """Ends the session with no clean-up. It never blocks, so the collector may call it."""
+        self.leave_spares(wait=False)
+        self._drop_session()
+
+    def _drop_session(self) -> None:
         session, self.session = self.session, None
         if session is not None:
             self.source.env_ended(None)
@@ -202,11 +221,14 @@ class Supply:
 
     def _open(self, deadline: float, describing: bool) -> Session:
         plan = self.plan
-        session = self.session = Session(plan)
+        spare = self._spares.take() if self._spares else None
+        is_inline = plan.isolation == "none"
+        worker = spare or (InlineWorker() if is_inline else ProcessWorker(plan.recipe.path))
+        session = self.session = Session(plan, worker)
         try:
-            # Imports can be slow, so they have the time of a start-up, and hold no lease.
-            timeout = max(plan.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
-            session.call("load", plan.recipe, self.source.backend_rule, timeout=timeout)
+            if spare is None:  # before the lease, which slow imports should not hold
+                rule = self.source.backend_rule
+                session.call("load", plan.recipe, rule, timeout=plan.import_timeout)
             self._await_burial()
             lease = self.source.lease(max(0.0, deadline - time.monotonic()))
             if lease is not None:
@@ -219,7 +241,7 @@ class Supply:
         except Faulted:
             raise
         except BaseException:
-            self.drop()
+            self._drop_session()
             raise
         return session
 

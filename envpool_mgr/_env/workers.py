@@ -16,7 +16,7 @@ from envpool_mgr._backends.process import Process
 from envpool_mgr._env.channel import Channel
 from envpool_mgr._env.child import DUMP_SIGNAL
 from envpool_mgr._env.faults import Faulted, Raised
-from envpool_mgr._env.inner import InnerEnv, Step
+from envpool_mgr._env.inner import InnerEnv
 from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import load_error
 from envpool_mgr._forks import private_pair
@@ -41,7 +41,11 @@ class Worker(Protocol):
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any: ...
 
-    def step(self, action: Any, timeout: float) -> Step: ...
+    def begin_step(self, action: Any, timeout: float) -> None:
+        """Lets the step run, if it can without us. Any fault comes from `finish`."""
+
+    def finish(self, borrow: bool) -> Any:
+        """The result. With `borrow`, its observation may be read only until the next one."""
 
     def last_observation(self) -> Any:
         """A new copy of the last good observation."""
@@ -59,6 +63,8 @@ class Worker(Protocol):
 class ProcessWorker:
     def __init__(self, path: list[str]) -> None:
         self.idle = True
+        self._timeout = self._deadline = 0.0
+        self._unsent: OSError | None = None
         self._lock = threading.RLock()
         self._interrupted = False
         self._socket, theirs = private_pair()
@@ -84,12 +90,12 @@ class ProcessWorker:
         self._actions, self._results = Lane(fds[1]), Lane(fds[2])
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any:
-        return self._exchange(dumps((operation, args)), timeout)
+        self._begin(dumps((operation, args)), timeout)
+        return self.finish(False)
 
-    def step(self, action: Any, timeout: float) -> Step:
+    def begin_step(self, action: Any, timeout: float) -> None:
         parcel = self._actions.put(action)
-        step: Step = self._exchange(parcel and pickle.dumps(("step", (parcel,))), timeout)
-        return step
+        self._begin(parcel and pickle.dumps(("step", (parcel,))), timeout)
 
     def last_observation(self) -> Any:
         return self._results.get_again()[0]
@@ -114,24 +120,31 @@ class ProcessWorker:
         for file in self._files:
             file.close()
 
-    def _exchange(self, request: bytes | None, timeout: float) -> Any:
-        deadline = monotonic() + timeout
+    def _begin(self, request: bytes | None, timeout: float) -> None:
+        self._timeout, self._deadline = timeout, monotonic() + timeout
         self.idle = False
         try:
-            self._channel.send(request, deadline)
-            reply = self._channel.receive(deadline)
+            self._channel.send(request, self._deadline)
+        except OSError as error:
+            self._unsent = error
+
+    def finish(self, borrow: bool) -> Any:
+        try:
+            if self._unsent is not None:
+                raise self._unsent
+            reply = self._channel.receive(self._deadline)
         except TimeoutError:
-            raise Faulted("timeout", f"no answer within {timeout:g} s") from None
+            raise Faulted("timeout", f"no answer within {self._timeout:g} s") from None
         except OSError:
             raise self._crash() from None
         if reply is None:
-            step: Any = (*self._results.get(None), {})
+            step: Any = (*self._results.get(None, borrow), {})
             self.idle = True
             return step
         kind, content, warned = pickle.loads(reply)
         if kind == "step":
             parcel, info = content
-            content = (*self._results.get(parcel), {} if info is None else loads(info))
+            content = (*self._results.get(parcel, borrow), {} if info is None else loads(info))
         self.idle = True
         for warning in warned:
             warning.warn()
@@ -171,9 +184,11 @@ class InlineWorker:
         self._observation = copy.deepcopy(result[0])
         return self.last_observation(), *result[1:4], copy.copy(result[4])
 
-    def step(self, action: Any, timeout: float) -> Step:
-        step: Step = self.call("step", (action,), timeout)
-        return step
+    def begin_step(self, action: Any, timeout: float) -> None:
+        self._action = action
+
+    def finish(self, borrow: bool) -> Any:
+        return self.call("step", (self._action,), 0.0)
 
     def last_observation(self) -> Any:
         return copy.deepcopy(self._observation)

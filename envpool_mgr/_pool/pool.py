@@ -77,6 +77,8 @@ class Pool:
         ConfigError: An option is wrong.
     """
 
+    _entry: registry.Entry | None
+
     def __init__(
         self,
         backend: Backend,
@@ -313,7 +315,7 @@ class Pool:
     def __setstate__(self, info: PoolInfo) -> None:
         self._info = info
         self._owner = None
-        self._entry: registry.Entry | None = None
+        self._entry = None
         self._servers: list[MetricsServer] = []
 
     def __repr__(self) -> str:

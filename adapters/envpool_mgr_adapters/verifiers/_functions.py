@@ -34,7 +34,7 @@ class Tool:
         # What the model may call. It returns its arguments.
         self.face = disguise(checked, function, hidden={"server", context})
         self.description = self.face.__doc__ or ""
-        self._arguments = pydantic.TypeAdapter[Any](self.face)
+        self._arguments = pydantic.TypeAdapter[Any](typing.cast(Any, self.face))
         self.parameters = self._arguments.json_schema()
 
     async def run(self, hold: Hold, arguments: Any, context: Any, timeout: float | None) -> Any:

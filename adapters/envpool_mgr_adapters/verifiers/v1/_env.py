@@ -108,7 +108,7 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
             if tools and not isinstance(vf.load_harness(harness), PooledHarness):
                 from envpool_mgr_adapters.verifiers.v1._toolset import relay_to_here
 
-                relay = relay_to_here(tools, harness.tool_timeout)
+                relay: Any = relay_to_here(tools, harness.tool_timeout)
                 toolsets = [*toolsets, await stack.enter_async_context(relay)]
             is_local = runtime_is_local(self.config.agent.runtime)
             yield await stack.enter_async_context(serve_shared(toolsets, is_local))
@@ -160,9 +160,11 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
         return episode
 
 
-@functools.lru_cache(maxsize=64)
-def _tools_of(kind: type[Task]) -> dict[str, Tool]:
+def _find_tools(kind: type) -> dict[str, Tool]:
     return tools_by_name(getattr(kind, "tools", ()), "trace", getattr(kind, "service", None))
+
+
+_tools_of: Callable[[type], dict[str, Tool]] = functools.lru_cache(maxsize=64)(_find_tools)
 
 
 def _outage_in(episode: Episode) -> str | None:

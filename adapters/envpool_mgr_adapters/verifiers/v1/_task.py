@@ -58,7 +58,8 @@ def pooled_reward(
                 if rollout is not None and rollout.hold.service is pooled and pooled.sticky:
                     # It might wait for ever for an instance, while rollouts hold them all.
                     return finite(bound, await rollout.hold.call(bound, arguments))
-                return await score(pooled, bound, arguments, rollout and rollout.scoring_limit)
+                limit = rollout.scoring_limit if rollout else None
+                return await score(pooled, bound, arguments, limit)
             except Lost as lost:
                 raise RolloutLost(f"{function.__name__}: {lost}") from lost.__cause__
 

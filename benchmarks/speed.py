@@ -1,0 +1,158 @@
+"""The guard against the unguarded tools, with its deadlines, checks and metrics on.
+
+Contenders take turns within one run, and each figure is the median of the rounds' ratios.
+"""
+
+import argparse
+import contextlib
+import functools
+import logging
+import statistics
+import sys
+import time
+
+import numpy as np
+import psutil
+from gymnasium.vector import AsyncVectorEnv
+
+from benchmarks.workloads import OBSERVATIONS, Hanging, Workload
+from envpool_mgr import Command, Pool, ResilientEnv, ResilientVectorEnv, TcpProbe
+
+ACTION = np.zeros(2, np.float32)
+
+
+def rate(step, seconds):
+    steps, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        step()
+        steps += 1
+    return steps / elapsed
+
+
+def race(name, ours, theirs, args, target=None):
+    rate(ours, 0.5), rate(theirs, 0.2)  # meanwhile the spare does its imports
+    rounds = []
+    for number in range(args.rounds):
+        order = [ours, theirs][:: -1 if number % 2 else 1]
+        rates = {step: rate(step, args.seconds) for step in order}
+        rounds.append((rates[ours] / rates[theirs], rates[ours], rates[theirs]))
+    ratio, our_rate, their_rate = map(statistics.median, zip(*rounds, strict=True))
+    verdict = "" if target is None else f"  target {target}: {judge(ratio >= target)}"
+    print(f"  {name:28} {ratio:5.2f} times ({our_rate:6.0f} and {their_rate:6.0f} a s){verdict}")
+
+
+def judge(is_met):
+    return "met" if is_met else "MISSED"
+
+
+def vector(args):
+    print("Vector steps, against AsyncVectorEnv with shared memory")
+    cases = [(size, {"size": size}, 2 if size == "camera" else 3) for size in OBSERVATIONS]
+    cases += [("small, three-key info", {"has_info": True}, None)]
+    cases += [(f"small, {ms} ms a step", {"seconds": ms / 1000}, None) for ms in (1, 20)]
+    for name, options, target in cases:
+        for number in (1, 4):
+            factory, actions = functools.partial(Workload, **options), np.stack([ACTION] * number)
+            with (
+                contextlib.closing(AsyncVectorEnv([factory] * number)) as theirs,
+                ResilientVectorEnv(factory, num_envs=number, step_timeout=5) as ours,
+            ):
+                ours.serve_metrics()
+                ours.reset(), theirs.reset()
+                steps = [functools.partial(envs.step, actions) for envs in (ours, theirs)]
+                race(f"{name}, {number}", *steps, args, target)
+
+
+def remote(args):
+    import grpc
+    from dm_env_rpc.v1 import connection, dm_env_adaptor
+
+    from envpool_mgr import GrpcEnv, GrpcServer
+
+    def play(env):
+        if env.step(ACTION)[3]:
+            env.reset()
+
+    print("A guarded GrpcEnv, against dm_env_rpc")
+    for size in OBSERVATIONS:
+        argv = [sys.executable, "-m", "benchmarks.dm_server", "{port}", size]
+        with (
+            Pool(GrpcServer(f"benchmarks.workloads:{size}")) as pool,
+            Pool(Command(argv, probe=TcpProbe())) as other,
+            other.lease() as lease,
+            grpc.insecure_channel(lease.endpoint.address, [("grpc.enable_http_proxy", 0)]) as wire,
+            connection.Connection(wire) as link,
+            ResilientEnv(GrpcEnv, pool=pool, step_timeout=5, isolation="none") as ours,
+        ):
+            theirs, _ = dm_env_adaptor.create_and_join_world(link, {}, {})
+            ours.reset(), theirs.reset()
+            steps = (
+                functools.partial(play, ours),
+                functools.partial(theirs.step, {"action": ACTION}),
+            )
+            race(size, *steps, args, 3 if size == "camera" else 1.7)
+
+
+def recovery(args):
+    print("Recovery from a step that hangs, with a deadline of 0.5 s")
+    for spares in (1, 0):
+        late, ready = [], []
+        with ResilientEnv(Hanging, step_timeout=0.5, fault_budget=None, warm_spares=spares) as env:
+            env.reset()
+            for _ in range(args.rounds):
+                started = time.perf_counter()
+                env.step(ACTION)
+                returned = time.perf_counter()
+                env.reset()
+                ready.append(1000 * (time.perf_counter() - returned))
+                late.append(1000 * (returned - started - 0.5))
+        rows = [("return after the deadline", late, 20), ("to ready, with a spare", ready, 10)]
+        for name, times, target in rows if spares else [("to ready, without", ready, None)]:
+            median = statistics.median(times)
+            verdict = "" if target is None else f"  target {target}: {judge(median <= target)}"
+            print(f"  {name:28} {median:5.1f} ms (longest {max(times):.1f}){verdict}")
+
+
+def growth(args):
+    print("From 4 to 40 envs. Memory is what each process has alone; keepers and the spare count")
+    with contextlib.ExitStack() as stack:
+        steps, memory, before = {}, {}, set(psutil.Process().children(recursive=True))
+        for number in (4, 40):
+            envs = stack.enter_context(ResilientVectorEnv(Workload, num_envs=number))
+            envs.reset()
+            steps[number] = functools.partial(envs.step, np.stack([ACTION] * number))
+            rate(steps[number], 1.0)
+            tree = set(psutil.Process().children(recursive=True)) - before
+            before |= tree
+            memory[number] = [process.memory_full_info() for process in tree]
+        rounds = [
+            {number: 1e6 / number / rate(step, args.seconds) for number, step in steps.items()}
+            for _ in range(args.rounds)
+        ]
+    for number, sizes in memory.items():
+        cost, each = (
+            statistics.median(r[number] for r in rounds),
+            sum(m.uss for m in sizes) / number,
+        )
+        print(f"  {number:2} envs: {cost:5.1f} µs and {each / 1e6:.1f} MB for each")
+    ratio = statistics.median(r[40] / r[4] for r in rounds)
+    print(f"  cost for each, 40 over 4: {ratio:.2f}  target 1: {judge(ratio <= 1)}")
+    own, resident = max((m.uss / 1e6, m.rss / 1e6) for m in memory[4])
+    print(f"  one child: {own:.1f} MB ({resident:.1f} resident)  target 45: {judge(own <= 45)}")
+
+
+def main():
+    # `remote` is last, since AsyncVectorEnv forks, which is not safe once gRPC is loaded.
+    parts = {part.__name__: part for part in (vector, recovery, growth, remote)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=0.25, help="for each contender's turn")
+    args = parser.parse_args()
+    logging.getLogger("envpool_mgr").addHandler(logging.NullHandler())
+    for name in [args.only] if args.only else parts:
+        parts[name](args)
+
+
+if __name__ == "__main__":
+    main()

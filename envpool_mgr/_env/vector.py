@@ -1,0 +1,218 @@
+"""The Gymnasium vector env."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.group import EnvGroup
+from envpool_mgr._env.options import EnvOptions
+from envpool_mgr._env.recipe import Factory
+from envpool_mgr._errors import ConfigError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from envpool_mgr._observe.server import MetricsServer
+
+Array = np.ndarray[Any, Any]
+
+
+class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
+    """Steps several `ResilientEnv`s side by side. A fault truncates its own env alone.
+
+    Without faults it gives what `SyncVectorEnv` does. `info["_envpool_fault"]` marks the envs whose
+    step was invented; with `SameStep` autoreset it is in `info["final_info"]`.
+
+    Args:
+        factory: As for `ResilientEnv`, or a list with one for each env.
+        num_envs: How many, unless `factory` is a list.
+        autoreset_mode: Gymnasium's `AutoresetMode`, or its value, such as `"SameStep"`.
+        options: Those of `ResilientEnv`. They hold for each env.
+    """
+
+    closed = True  # until there is something to close
+
+    def __init__(
+        self,
+        factory: Factory | Sequence[Factory],
+        *,
+        num_envs: int | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **options: Unpack[EnvOptions],
+    ) -> None:
+        try:
+            self.autoreset_mode = AutoresetMode(autoreset_mode)
+        except ValueError:
+            modes = ", ".join(repr(mode.value) for mode in AutoresetMode)
+            raise ConfigError(f"autoreset_mode must be {modes}; got {autoreset_mode!r}.") from None
+        self._group = EnvGroup(factory, num_envs, options)
+        self._servers: list[MetricsServer] = []
+        self.closed = False
+        first, self.num_envs = self._group.envs[0], len(self._group.envs)
+        self.single_observation_space = first.observation_space
+        self.single_action_space = first.action_space
+        self.observation_space = batch_space(first.observation_space, self.num_envs)
+        self.action_space = batch_space(first.action_space, self.num_envs)
+        self._describe()
+        self._observations: list[Any] = []
+        # The envs whose episode has ended, and that have not been reset yet.
+        self._ended: list[int] = []
+
+    @property
+    def last_faults(self) -> tuple[Fault | None, ...]:
+        """Each env's most recent fault."""
+        return tuple(env.last_fault for env in self._group.envs)
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return self.get_attr("np_random")
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Env N gets `seed + N`. `options["reset_mask"]` chooses the envs to reset."""
+        seeds, indices = self._seeds(seed), list(range(self.num_envs))
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            indices = self._chosen(options.pop("reset_mask"))
+        results = self._group.reset({index: (seeds[index], options) for index in indices})
+        self._observations = self._observations or [None] * self.num_envs
+        self._ended = [index for index in self._ended if index not in indices]
+        infos: dict[str, Any] = {}
+        for index, (self._observations[index], info) in zip(indices, results, strict=True):
+            infos = self._add_info(infos, info, index)
+        self._describe()
+        return self._group.stack(self._observations), infos
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Never raises for a fault. After any exception, call `reset`."""
+        mode = self.autoreset_mode
+        if self._ended and mode is AutoresetMode.DISABLED:
+            raise gym.error.ResetNeeded(f"Envs {self._ended} have ended: reset them with a mask.")
+        each = actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
+        steps = self._group.step(each, self._ended)
+        observations, rewards, terminations, truncations, own_infos = zip(*steps, strict=True)
+        self._observations, self._ended = list(observations), []
+        if any(terminations) or any(truncations):
+            self._ended = [index for index, step in enumerate(steps) if step[2] or step[3]]
+        infos: dict[str, Any] = {}
+        if self._ended and mode is AutoresetMode.SAME_STEP:
+            infos = self._reset_ended(own_infos)
+        elif any(own_infos):
+            for index, info in enumerate(own_infos):
+                infos = self._add_info(infos, info, index)
+        return (
+            self._group.stack(self._observations),
+            _as_row(rewards, float),
+            _as_row(terminations, bool),
+            _as_row(truncations, bool),
+            infos,
+        )
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute; or, if that is callable, what it returns."""
+
+        def call_one(index: int) -> Any:
+            found = self._group.envs[index].get_wrapper_attr(name)
+            return found(*args, **kwargs) if callable(found) else found
+
+        return tuple(self._group.each(call_one))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets one value on all, or each of a list or tuple on its env, and on replacements."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ConfigError(f"There are {self.num_envs} envs, but {len(values)} values.")
+        self._group.each(lambda i: self._group.envs[i].set_wrapper_attr(name, values[i]))
+
+    def serve_metrics(
+        self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
+    ) -> str:
+        """Serves the envs' Prometheus page, or their pool's, until `close`. Returns the URL."""
+        from envpool_mgr._observe.server import MetricsServer
+
+        self._servers.append(MetricsServer(self._group.status, port=port, host=host, token=token))
+        return self._servers[-1].url
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._observations = []
+        while self._servers:
+            self._servers.pop().close()
+        self._group.close()
+
+    def __enter__(self) -> ResilientVectorEnv:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        """Gymnasium's would block in the collector. Each env ends its own process."""
+
+    def _describe(self) -> None:
+        first = self._group.envs[0]
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+
+    def _reset_ended(self, own_infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        finals = {index: copy.deepcopy(self._observations[index]) for index in self._ended}
+        self._ended = []
+        results = iter(self._group.reset(dict.fromkeys(finals, (None, None))))
+        infos: dict[str, Any] = {}
+        for index, info in enumerate(own_infos):
+            if index in finals:
+                final = {"final_obs": finals[index], "final_info": info}
+                infos = self._add_info(infos, final, index)
+                self._observations[index], info = next(results)
+            infos = self._add_info(infos, info, index)
+        return infos
+
+    def _seeds(self, seed: Any) -> Sequence[int | None]:
+        if seed is None:
+            return [None] * self.num_envs
+        if isinstance(seed, numbers.Integral):
+            return range(int(seed), int(seed) + self.num_envs)
+        if len(seed) != self.num_envs:
+            raise ConfigError(f"There are {self.num_envs} envs, but {len(seed)} seeds.")
+        return [None if each is None else int(each) for each in seed]
+
+    def _chosen(self, mask: Any) -> list[int]:
+        mask = np.asarray(mask)
+        if mask.dtype != bool or mask.shape != (self.num_envs,):
+            raise ConfigError(f"reset_mask must be {self.num_envs} booleans; got {mask!r}.")
+        if not self._observations and not mask.all():
+            raise gym.error.ResetNeeded("The first reset must be of every env.")
+        return [int(index) for index in np.flatnonzero(mask)]
+
+
+def _as_row(values: Sequence[Any], dtype: type) -> Array:
+    try:
+        row: Array = np.array(values, dtype)
+        if row.ndim == 1:
+            return row
+    except ValueError:
+        pass
+    return np.array([np.asarray(value).item() for value in values], dtype)  # arrays of one item

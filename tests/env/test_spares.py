@@ -1,0 +1,72 @@
+"""The process that stands by."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import is_alive, until
+from tests.support.envs import Puppet, segfault
+
+
+@pytest.fixture
+def factory(tmp_path, monkeypatch):
+    """Its module notes each process that imports it."""
+    name = f"slow_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text(
+        "import os\n"
+        "from tests.support.envs import Puppet as make\n"
+        f"with open({str(tmp_path / 'imported')!r}, 'a') as file: print(os.getpid(), file=file)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    return f"{name}:make"
+
+
+def importer(tmp_path, number):
+    return int(until(lambda: (tmp_path / "imported").read_text().split()[number:])[0])
+
+
+def swap(env):
+    env.step(segfault)
+    return env.reset()[1]["pid"]
+
+
+def test_a_swap_takes_a_process_that_has_done_its_imports(make_env, factory, tmp_path):
+    env = make_env(factory)
+    env.reset()
+    for number in (1, 2):
+        spare = importer(tmp_path, number)
+        assert swap(env) == spare
+    spare = importer(tmp_path, 3)
+    env.close()
+    assert not is_alive(spare)
+
+
+@pytest.mark.parametrize("change", ["killed", "frozen", "environment"])
+def test_a_spare_that_will_not_do_is_passed_over(make_env, factory, tmp_path, monkeypatch, change):
+    env = make_env(factory)
+    env.reset()
+    spare = importer(tmp_path, 1)
+    until(lambda: env._supply._spares._ready[0]._is_loaded)
+    if change == "environment":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    else:
+        os.kill(spare, signal.SIGKILL if change == "killed" else signal.SIGSTOP)
+    assert swap(env) != spare
+    assert env.last_fault.operation == "step"
+    until(lambda: not is_alive(spare))
+
+
+def test_wrappers_with_one_factory_share_it_until_the_last_closes(make_env, factory, tmp_path):
+    first, second = make_env(factory), make_env(factory)
+    first.reset()
+    second.reset()
+    spare = importer(tmp_path, 2)
+    first.close()
+    assert swap(second) == spare
+
+
+def test_it_can_be_switched_off(make_env):
+    env = make_env(Puppet, warm_spares=0)
+    env.reset()
+    assert env._supply._spares is None
