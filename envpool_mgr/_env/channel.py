@@ -1,59 +1,137 @@
-"""The socket between a wrapper and its env's process."""
+"""The pipes between a wrapper and its env's process. They wake faster than a socket does."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import select
-import socket
+import threading
+from io import FileIO
 from time import monotonic
 
-# A step that is wholly in shared memory is this one byte. Anything else has a length and a body.
-_SIGNAL = b"s"
+from envpool_mgr._forks import after_fork
+
+# A step that is wholly in shared memory is one of these bytes. Anything else has a length and a
+# body, which is never as short.
+STEP, STEP_WITH_INFO = b"s", b"i"
+SIGNALS = (STEP, STEP_WITH_INFO)
 _BODY = b"b"
 _HEADER = 9
+# Few enough bytes for Python's small-object allocator.
+_FIRST_READ = 448
 _GRACE_SECONDS = 0.5
+# To sleep and be woken costs more than a quick env's step. So a wrapper whose last wait was this
+# short stays awake for as long. A slow env costs it no processor time.
+_SPIN_SECONDS = 150e-6
 
 
-class Channel:
+def framed(body: bytes) -> bytes:
+    return _BODY + len(body).to_bytes(_HEADER - 1, "little") + body
+
+
+def _private(fd: int, mode: str) -> FileIO:
+    return after_fork(FileIO(fd, mode), FileIO.close)
+
+
+def _is_whole(message: bytearray) -> bool:
+    return len(message) >= _HEADER + int.from_bytes(message[1:_HEADER], "little")
+
+
+class WrapperEnd:
     """Each side sends only in its turn, so there is never more than one message on the way.
 
-    With a `deadline` the socket must be non-blocking, and `TimeoutError` is raised when it has
-    passed. Without one it must be blocking. `ConnectionError` means that the other side has gone.
+    `TimeoutError` means that the deadline has passed, and `ConnectionError` that the other side has
+    gone, or that `interrupt` was called.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+    def __init__(self) -> None:
+        requests, replies = os.pipe(), os.pipe()
+        # We keep their reading end open too, so that a write never raises SIGPIPE.
+        self.their_in, self._out = _private(requests[0], "r"), _private(requests[1], "w")
+        self._in, self.their_out = _private(replies[0], "r"), _private(replies[1], "w")
+        self._alarm = _private(os.eventfd(0), "w")
+        self._lock = threading.RLock()
+        self._is_quick = False
+        for ours in (requests[1], replies[0]):
+            os.set_blocking(ours, False)
         self._readable, self._writable = select.poll(), select.poll()
-        self._readable.register(sock, select.POLLIN)
-        self._writable.register(sock, select.POLLOUT)
+        self._writable.register(self._out, select.POLLOUT)
+        for poller in (self._readable, self._writable):
+            poller.register(self._in, select.POLLIN)
+            poller.register(self._alarm, select.POLLIN)
+        # For a message of one byte, which always fits.
+        self.signal = self._out.write
 
-    def send(self, body: bytes | None, deadline: float | None = None) -> None:
-        if body is None:
-            self.socket.send(_SIGNAL, socket.MSG_NOSIGNAL)
-            return
-        rest = memoryview(_BODY + len(body).to_bytes(_HEADER - 1, "little") + body)
-        while rest := rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]:
-            _wait(self._writable, deadline)
+    def send(self, message: bytes, deadline: float) -> None:
+        rest = memoryview(message)
+        while rest := rest[self._out.write(rest) or 0 :]:
+            ready = self._writable.poll(max(0.0, deadline - monotonic()) * 1000)
+            if not ready:
+                raise TimeoutError
+            if ready != [(self._out.fileno(), select.POLLOUT)]:
+                raise ConnectionError("the other side has closed")
 
-    def receive(self, deadline: float | None = None) -> bytes | bytearray | None:
-        data = self._read(deadline)
-        if data == _SIGNAL:
-            return None
-        buffer = bytearray(data)
-        while len(buffer) < _HEADER + int.from_bytes(buffer[1:_HEADER], "little"):
+    def receive(self, deadline: float) -> bytes | bytearray:
+        """A signal, or a body."""
+        data = self._in.read(_FIRST_READ) or self._await(deadline)
+        if data in SIGNALS:
+            return data
+        message = bytearray(data)
+        while not _is_whole(message):
             # We may have been busy with another env, and this one cannot send more than we read.
-            buffer += self._read(deadline and max(deadline, monotonic() + _GRACE_SECONDS), 2**18)
-        del buffer[:_HEADER]
-        return buffer
+            message += self._read(max(deadline, monotonic() + _GRACE_SECONDS), 2**16)
+        del message[:_HEADER]
+        return message
 
-    def _read(self, deadline: float | None, most: int = 480) -> bytes:
-        # By default few enough bytes for Python's small-object allocator.
-        _wait(self._readable, deadline)
-        data = self.socket.recv(most)
-        if not data:
+    def interrupt(self) -> None:
+        """From any thread: ends every wait, from now on."""
+        with self._lock, contextlib.suppress(ValueError):  # it is closed
+            os.eventfd_write(self._alarm.fileno(), 1)
+
+    def close(self) -> None:
+        with self._lock:
+            for file in (self.their_in, self._out, self._in, self.their_out, self._alarm):
+                file.close()
+
+    def _await(self, deadline: float) -> bytes:
+        awake_until = monotonic() + _SPIN_SECONDS
+        while self._is_quick and monotonic() < awake_until:
+            os.sched_yield()
+            if data := self._in.read(_FIRST_READ):
+                return data
+        data = self._read(deadline, _FIRST_READ)
+        self._is_quick = monotonic() < awake_until
+        return data
+
+    def _read(self, deadline: float, most: int) -> bytes:
+        left = deadline - monotonic()
+        if not self._readable.poll(left * 1000 if left > 0 else 0):
+            raise TimeoutError
+        if not (data := self._in.read(most)):
             raise ConnectionError("the other side has closed")
         return data
 
 
-def _wait(poller: select.poll, deadline: float | None) -> None:
-    if deadline is not None and not poller.poll(max(0.0, deadline - monotonic()) * 1000):
-        raise TimeoutError
+class ChildEnd:
+    """It blocks. `ConnectionError` means that the wrapper has gone."""
+
+    def __init__(self, requests: int, replies: int) -> None:
+        self._in, self._out = _private(requests, "r"), _private(replies, "w")
+        self.signal = self._out.write
+
+    def send(self, message: bytes) -> None:
+        rest = memoryview(message)
+        while rest:
+            rest = rest[self._out.write(rest) :]
+
+    def receive(self) -> bytes | bytearray:
+        data = self._in.read(_FIRST_READ)
+        if data == STEP:
+            return data
+        message = bytearray(data)
+        while data and not _is_whole(message):
+            message += (data := self._in.read(2**16))
+        if not data:
+            raise ConnectionError("the other side has closed")
+        del message[:_HEADER]
+        return message

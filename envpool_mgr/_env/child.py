@@ -6,20 +6,18 @@ import faulthandler
 import os
 import pickle
 import signal
-import socket
 import sys
 import traceback
 import warnings
 from collections import deque
 from typing import Any, NoReturn
 
-from envpool_mgr._env.channel import Channel
+from envpool_mgr._env.channel import SIGNALS, STEP, STEP_WITH_INFO, ChildEnd, framed
 from envpool_mgr._env.faults import Faulted
 from envpool_mgr._env.inner import InnerEnv, Step
 from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import Warned, dump_error
 from envpool_mgr._errors import ConfigError, describe_error
-from envpool_mgr._forks import private
 from envpool_mgr._pickling import dumps, loads
 
 # Writes every thread's stack and ends the process, even while native code holds the GIL.
@@ -28,10 +26,9 @@ _MAX_WARNINGS = 100
 
 
 class _Child:
-    def __init__(self, channel: Channel, actions: Lane, results: Lane) -> None:
+    def __init__(self, channel: ChildEnd, actions: Lane, results: Lane, infos: Lane) -> None:
         self._channel = channel
-        self._actions = actions
-        self._results = results
+        self._actions, self._results, self._infos = actions, results, infos
         self._inner = InnerEnv()
         self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
         # Every kind goes to the wrapper's process once, and the user's filters decide there.
@@ -39,38 +36,50 @@ class _Child:
         warnings.showwarning = self._on_warning
 
     def serve(self) -> None:
+        channel, inner = self._channel, self._inner
         while True:
-            request = self._channel.receive()
+            request = channel.receive()
             try:
-                reply = self._run(request)
+                if request == STEP:
+                    reply = self._put(inner.step(self._actions.get(None)))
+                else:
+                    reply = self._run(*loads(request))
             except Exception as error:
-                verdict = self._inner.judge(error)
+                self._infos.close()  # it may have turned, and the wrapper will not hear of that
+                verdict = inner.judge(error)
                 if isinstance(verdict, Faulted):
                     reply = ("fault", vars(verdict))
                 else:
                     reply = ("raised", (dump_error(verdict.error), verdict.stack))
-            if reply is None and not self._warned:
-                self._channel.send(None)
+            if not self._warned and reply in SIGNALS:
+                channel.signal(reply)
             else:
                 warned = [self._warned.popleft() for _ in range(len(self._warned))]
-                self._channel.send(pickle.dumps((*(reply or ("step", (None, None))), warned)))
+                whole = reply if type(reply) is tuple else ("step", (None, reply != STEP, None))
+                channel.send(framed(pickle.dumps((*whole, warned))))
 
-    def _run(self, request: bytes | bytearray | None) -> tuple[str, Any] | None:
-        if request is None:
-            return self._send_step(self._inner.step(self._actions.get(None)))
-        operation, args = loads(request)
+    def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
         if operation == "step":
-            return self._send_step(self._inner.step(self._actions.get(*args)))
+            return self._put(self._inner.step(self._actions.get(*args)))
         if operation == "reset":
-            return self._send_step(self._inner.reset(*args))
+            return self._put(self._inner.reset(*args))
         result = getattr(self._inner, operation)(*args)
         return "value", _dump(result, f"The result of {operation}")
 
-    def _send_step(self, step: Step) -> tuple[str, Any] | None:
-        # The info first: once the lane has turned, the wrapper must hear of it.
-        info = None if type(step[4]) is dict and not step[4] else _dump(step[4], "The info")
-        parcel = self._results.put(tuple(step[:4]))
-        return None if parcel is None and info is None else ("step", (parcel, info))
+    def _put(self, step: Step) -> Any:
+        """Returns a signal, or else what the lanes could not carry."""
+        observation, reward, terminated, truncated, info = step
+        has_info, info_parcel = type(info) is not dict or len(info) > 0, None
+        if has_info:  # first: once the results' lane has turned, the wrapper must hear of it
+            try:
+                info_parcel = self._infos.put(info)
+            except Exception:
+                _dump(info, "The info")
+                raise
+        parcel = self._results.put((observation, reward, terminated, truncated))
+        if parcel is None and info_parcel is None:
+            return STEP_WITH_INFO if has_info else STEP
+        return "step", (parcel, has_info, info_parcel)
 
     def _on_warning(self, *args: Any, **kwargs: Any) -> None:
         self._warned.append(Warned.of(*args[:4]))
@@ -88,15 +97,14 @@ def _dump(value: Any, what: str) -> bytes:
         ) from None
 
 
-def main(sock: int, actions: int, results: int, stack: int) -> NoReturn:
+def main(requests: int, replies: int, stack: int, *lanes: int) -> NoReturn:
     code = 1
     try:
-        for fd in (sock, actions, results, stack):
+        for fd in (requests, replies, stack, *lanes):
             os.set_inheritable(fd, False)
         faulthandler.enable(stack)
         faulthandler.register(DUMP_SIGNAL, stack, chain=True)
-        channel = Channel(private(socket.socket(fileno=sock)))
-        _Child(channel, Lane(actions), Lane(results)).serve()
+        _Child(ChildEnd(requests, replies), *map(Lane, lanes)).serve()
     except ConnectionError:
         code = 0
     except BaseException as error:

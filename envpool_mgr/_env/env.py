@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import weakref
@@ -207,8 +208,8 @@ class ResilientEnv(gym.Env[Any, Any]):
     def _begin_step(self, action: Any) -> None:
         if (session := self._running) is not None:
             self._supply.actions.append(action.copy() if type(action) is np.ndarray else action)
-            self._step_began = monotonic()
-            session.worker.begin_step(action, self._plan.step_timeout)
+            self._step_began = now = monotonic()
+            session.worker.begin_step(action, now, self._plan.step_timeout)
 
     def _finish_step(self, borrow: bool) -> Step:
         if (session := self._running) is None:
@@ -320,7 +321,16 @@ class ResilientEnv(gym.Env[Any, Any]):
 # For a group of envs, whose steps all begin before any is waited for.
 begin_step = ResilientEnv._begin_step
 finish_step = ResilientEnv._finish_step
-forget_if_interrupted = ResilientEnv._forget_if_interrupted
+
+
+def abandon_step(env: ResilientEnv, *, waits: bool) -> None:
+    """After a sibling's error: takes any answer that is due, or else drops the env."""
+    try:
+        if waits and env._running is not None and not env._running.worker.idle:
+            with contextlib.suppress(Exception):  # the sibling's is the one to raise
+                env._finish_step(True)
+    finally:
+        env._forget_if_interrupted()
 
 
 def status_of(env: ResilientEnv) -> PoolStatus:

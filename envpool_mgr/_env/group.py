@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from envpool_mgr._env.batches import compile_stack
+from envpool_mgr._env.batches import batcher_for
 from envpool_mgr._env.env import (
     ResilientEnv,
+    abandon_step,
     begin_step,
     finish_step,
-    forget_if_interrupted,
     status_of,
 )
 from envpool_mgr._env.helpers import Helpers
@@ -35,7 +35,7 @@ class EnvGroup:
 
     Attributes:
         envs: The `ResilientEnv`s.
-        stack: Makes a batch, which the caller owns, of one observation of each env.
+        batcher: Makes batches, which the caller owns, of one observation of each env.
     """
 
     def __init__(
@@ -60,28 +60,32 @@ class EnvGroup:
             self.envs = list(built.values())
             self.close()
             raise
-        self.stack = compile_stack(self.envs[0].observation_space)
+        self.batcher = batcher_for(self.envs[0].observation_space, len(self.envs))
+        self._numbered = list(enumerate(self.envs))
 
-    def step(self, actions: Iterable[Any], resetting: Sequence[int] = ()) -> list[Step]:
+    def step(self, actions: Sequence[Any], resetting: Sequence[int] = ()) -> tuple[Any, list[Step]]:
         """Steps every env, other than those at `resetting`, which are reset meanwhile.
 
-        The observations may be read only until that env's next call: `stack` or copy them.
+        Returns a draft for `batcher.end`, and the steps. Their own observations may be read only
+        until that env's next call.
         """
         if not self._is_in_step:
             raise gym.error.ResetNeeded("The last call has raised: reset every env before step().")
-        envs, actions = self.envs, list(actions)
+        envs = self.envs
         if len(actions) != len(envs):
             raise ConfigError(f"There are {len(envs)} envs, but {len(actions)} actions.")
         self._is_in_step = False
+        draft = self.batcher.begin()
         if self._is_inline:
-            steps = self._helpers.run(
-                lambda i: self._restart(i) if i in resetting else envs[i].step(actions[i]),
-                range(len(envs)),
+            steps = self.each(
+                lambda i: self._restart(i) if i in resetting else envs[i].step(actions[i])
             )
+            for index, step in enumerate(steps):
+                self.batcher.put(draft, index, step[0])
         else:
-            steps = self._step_together(actions, resetting)
+            steps = self._step_together(actions, resetting, draft)
         self._is_in_step = True
-        return steps
+        return draft, steps
 
     def reset(
         self, arguments: Mapping[int, tuple[int | None, dict[str, Any] | None]]
@@ -119,28 +123,27 @@ class EnvGroup:
         finally:
             self._helpers.close()
 
-    def _step_together(self, actions: list[Any], resetting: Sequence[int]) -> list[Step]:
-        envs = self.envs
-        stepping = [i for i in range(len(envs)) if i not in resetting] if resetting else None
-        begun: list[ResilientEnv] = []
-        steps: list[Step] = []
+    def _step_together(
+        self, actions: Sequence[Any], resetting: Sequence[int], draft: Any
+    ) -> list[Step]:
+        put, stepping = self.batcher.put, self._numbered
+        steps: list[Any] = [None] * len(stepping)
+        if resetting:
+            stepping = [pair for pair in stepping if pair[0] not in resetting]
         try:
-            for index in range(len(envs)) if stepping is None else stepping:
-                begin_step(envs[index], actions[index])
-                begun.append(envs[index])
-            restarts = self._helpers.run(self._restart, resetting) if resetting else ()
-            while begun:
-                steps.append(finish_step(begun.pop(0), True))
-        except Exception:
-            for env in begun:  # so that their envs, which are well, need not be replaced
-                _finish_quietly(env)
+            for index, env in stepping:
+                begin_step(env, actions[index])
+            if resetting:
+                for index, step in zip(resetting, self.each(self._restart, resetting), strict=True):
+                    steps[index] = step
+                    put(draft, index, step[0])
+            for index, env in stepping:
+                steps[index] = step = finish_step(env, True)
+                put(draft, index, step[0])  # while the later ones still run
+        except BaseException as error:
+            for _, env in stepping:
+                abandon_step(env, waits=isinstance(error, Exception))
             raise
-        finally:
-            if len(steps) + len(resetting) < len(envs):
-                for index in range(len(envs)) if stepping is None else stepping:
-                    forget_if_interrupted(envs[index])
-        for index, restart in zip(resetting, restarts, strict=True) if resetting else ():
-            steps.insert(index, restart)
         return steps
 
     def _restart(self, index: int) -> Step:
@@ -153,13 +156,6 @@ class EnvGroup:
             for index, space in enumerate(others, 1):
                 if space != first:
                     raise ConfigError(f"Env {index} has the {name} {space}, but env 0 {first}.")
-
-
-def _finish_quietly(env: ResilientEnv) -> None:
-    try:
-        finish_step(env, True)
-    except Exception:
-        return  # the first error is the one to raise
 
 
 def _plans(

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import math
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describ
 
 # Observation, reward, terminated, truncated, info.
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+_SEQUENCES, _ARRAYS = (tuple, list), (np.ndarray, tuple, list)
 
 
 class InnerEnv:
@@ -59,6 +61,8 @@ class InnerEnv:
         finally:
             deadlines.building.reset(token)
         self._env = env = as_gymnasium(env)
+        # Not of a subclass, which may change them.
+        self._gives_new_results = "_GIVES_NEW_RESULTS" in vars(type(env))
         if self._tick is None and env.has_wrapper_attr("envpool_tick"):
             self._tick = env.get_wrapper_attr("envpool_tick")
         for name, value in attributes.items():
@@ -85,19 +89,24 @@ class InnerEnv:
 
     def step(self, action: Any) -> Step:
         result = self._env.step(action)
-        if not isinstance(result, tuple | list) or len(result) != 5:
+        if not isinstance(result, _SEQUENCES) or len(result) != 5:
             raise ConfigError(
                 "The env's step must return (observation, reward, terminated, truncated, info)."
             )
         self._check_observation(result[0])
-        if not _is_finite(result[1]):
-            raise Faulted("bad_data", f"the reward is {result[1]!r}")
+        reward = result[1]
+        if not (math.isfinite(reward) if type(reward) is float else _is_finite(reward)):
+            raise Faulted("bad_data", f"the reward is {reward!r}")
         if self._tick is not None:
             tick, before = self._read_tick(result[4]), self._last_tick
             if before is not None and not tick > before:
                 raise Faulted("stalled", f"the tick went from {before} to {tick}")
             self._last_tick = tick
         return result
+
+    def observation_recall(self) -> Callable[[], Any] | None:
+        """If the env's results are always new objects, what makes its last observation again."""
+        return self._env._recall if self._gives_new_results else None  # type: ignore[attr-defined]
 
     def render(self) -> Any:
         return self._env.render()
@@ -153,7 +162,7 @@ class InnerEnv:
 
 def _is_finite(reward: Any) -> bool:
     try:
-        if isinstance(reward, np.ndarray | list | tuple):
+        if isinstance(reward, _ARRAYS):
             return bool(np.isfinite(reward).all())
         return math.isfinite(reward)
     except TypeError:

@@ -11,7 +11,8 @@ import os
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ Parcel = tuple[bytes, Layout | None]
 _MAX_ITEMS = 256
 _ALIGN = 64
 _FLOAT, _INT = struct.Struct("Bd"), struct.Struct("Bq")
+_STEP, _STEP_TAG = struct.Struct("Bd??"), 255
 _INTEGERS = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
 # A scalar is stored with its place in this list, so its type may change from step to step.
 _SCALARS: list[tuple[Any, struct.Struct]] = [
@@ -35,7 +37,8 @@ _SCALARS: list[tuple[Any, struct.Struct]] = [
 _SCALAR_TAGS = {kind: (tag, form.pack_into) for tag, (kind, form) in enumerate(_SCALARS)}
 
 
-class _Cell(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Cell:
     """`put` returns False, and may have written part, if the value does not fit."""
 
     put: Callable[[Any], bool]
@@ -59,8 +62,9 @@ class Lane:
 
     def put(self, value: Any) -> Parcel | None:
         """Returns None if the value is in shared memory."""
-        if self._banks and self._banks[self._turn ^ 1].put(value):
-            self._turn ^= 1
+        turn = self._turn ^ 1
+        if self._banks and self._banks[turn].put(value):
+            self._turn = turn
             self._misfit = None
             return None
         data, layout = dumps(value), _layout_of(value)
@@ -75,10 +79,9 @@ class Lane:
     def get(self, parcel: Parcel | None, borrow: bool = False) -> Any:
         """Returns a value that the caller owns, or, with `borrow`, may read until the next."""
         if parcel is None:
-            self._turn ^= 1
+            self._turn = turn = self._turn ^ 1
             self._pickled = None
-            bank = self._banks[self._turn]
-            return bank.lend() if borrow else bank.get()
+            return self._banks[turn].lend() if borrow else self._banks[turn].get()
         self._pickled, layout = parcel
         if layout is not None:
             self._adopt(layout)
@@ -98,7 +101,7 @@ class Lane:
         size = max(_size(layout), _ALIGN)
         if os.fstat(self._fd).st_size < 2 * size:
             os.ftruncate(self._fd, 2 * size)
-        memory = mmap.mmap(self._fd, 2 * size)
+        memory, self._turn = mmap.mmap(self._fd, 2 * size), 0
         self._banks = [_cell(layout, memory, 0), _cell(layout, memory, size)]
 
 
@@ -135,7 +138,32 @@ def _cell(layout: Layout, memory: mmap.mmap, offset: int) -> _Cell:
     for item in layout[2]:
         cells.append(_cell(item, memory, offset))
         offset += _size(item)
-    return _container_cell(layout[0], layout[1], cells)
+    container = _container_cell(layout[0], layout[1], cells)
+    if layout[0] is tuple and layout[2][1:] == (("scalar",),) * 3:
+        return _step_cell(cells[0], container, memory, offset - 3 * _ALIGN)
+    return container
+
+
+def _step_cell(first: _Cell, general: _Cell, memory: mmap.mmap, offset: int) -> _Cell:
+    """A short cut for a tuple that ends in a float and two bools, as most steps do."""
+    put_first, pack_into, unpack_from = first.put, _STEP.pack_into, _STEP.unpack_from
+
+    def put(value: Any) -> bool:
+        if type(value) is tuple and len(value) == 4:
+            item, number, one, other = value
+            if type(number) is float and type(one) is bool and type(other) is bool:
+                pack_into(memory, offset, _STEP_TAG, number, one, other)
+                return put_first(item)
+        return general.put(value)
+
+    def reader(get_first: Callable[[], Any], otherwise: Callable[[], Any]) -> Callable[[], Any]:
+        def get() -> Any:
+            tag, number, one, other = unpack_from(memory, offset)
+            return (get_first(), number, one, other) if tag == _STEP_TAG else otherwise()
+
+        return get
+
+    return _Cell(put, reader(first.get, general.get), reader(first.lend, general.lend))
 
 
 def _scalar_cell(memory: mmap.mmap, offset: int) -> _Cell:
@@ -158,7 +186,7 @@ def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
     dtype, shape = view.dtype, view.shape
 
     def put(value: Any) -> bool:
-        if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
             return False
         view[...] = value
         return True

@@ -98,27 +98,28 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         for index, (self._observations[index], info) in zip(indices, results, strict=True):
             infos = self._add_info(infos, info, index)
         self._describe()
-        return self._group.stack(self._observations), infos
+        return self._group.batcher.stack(self._observations), infos
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Never raises for a fault. After any exception, call `reset`."""
         mode = self.autoreset_mode
         if self._ended and mode is AutoresetMode.DISABLED:
             raise gym.error.ResetNeeded(f"Envs {self._ended} have ended: reset them with a mask.")
-        each = actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
-        steps = self._group.step(each, self._ended)
+        if type(actions) is not np.ndarray:
+            actions = list(iterate(self.action_space, actions))
+        draft, steps = self._group.step(actions, self._ended)
         observations, rewards, terminations, truncations, own_infos = zip(*steps, strict=True)
         self._observations, self._ended = list(observations), []
         if any(terminations) or any(truncations):
             self._ended = [index for index, step in enumerate(steps) if step[2] or step[3]]
         infos: dict[str, Any] = {}
         if self._ended and mode is AutoresetMode.SAME_STEP:
-            infos = self._reset_ended(own_infos)
+            infos = self._reset_ended(own_infos, draft)
         elif any(own_infos):
             for index, info in enumerate(own_infos):
                 infos = self._add_info(infos, info, index)
         return (
-            self._group.stack(self._observations),
+            self._group.batcher.end(draft),
             _as_row(rewards, float),
             _as_row(terminations, bool),
             _as_row(truncations, bool),
@@ -177,7 +178,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
 
-    def _reset_ended(self, own_infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def _reset_ended(self, own_infos: Sequence[dict[str, Any]], draft: Any) -> dict[str, Any]:
         finals = {index: copy.deepcopy(self._observations[index]) for index in self._ended}
         self._ended = []
         results = iter(self._group.reset(dict.fromkeys(finals, (None, None))))
@@ -187,6 +188,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
                 final = {"final_obs": finals[index], "final_info": info}
                 infos = self._add_info(infos, final, index)
                 self._observations[index], info = next(results)
+                self._group.batcher.put(draft, index, self._observations[index])
             infos = self._add_info(infos, info, index)
         return infos
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import pickle
-import socket
 import sys
-import threading
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
 from envpool_mgr._backends.process import Process
-from envpool_mgr._env.channel import Channel
+from envpool_mgr._env.channel import STEP, WrapperEnd, framed
 from envpool_mgr._env.child import DUMP_SIGNAL
 from envpool_mgr._env.faults import Faulted, Raised
 from envpool_mgr._env.inner import InnerEnv
 from envpool_mgr._env.lane import Lane
 from envpool_mgr._env.portable import load_error
-from envpool_mgr._forks import private_pair
 from envpool_mgr._pickling import dumps, loads
 
 _DUMP_SECONDS = 0.25
@@ -41,7 +40,7 @@ class Worker(Protocol):
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any: ...
 
-    def begin_step(self, action: Any, timeout: float) -> None:
+    def begin_step(self, action: Any, now: float, timeout: float) -> None:
         """Lets the step run, if it can without us. Any fault comes from `finish`."""
 
     def finish(self, borrow: bool) -> Any:
@@ -65,68 +64,31 @@ class ProcessWorker:
         self.idle = True
         self._timeout = self._deadline = 0.0
         self._unsent: OSError | None = None
-        self._lock = threading.RLock()
         self._interrupted = False
-        self._socket, theirs = private_pair()
-        self._socket.setblocking(False)
-        self._channel = Channel(self._socket)
+        self._channel = channel = WrapperEnd()
         # Memory with no name: it goes with its last user, however that ends.
         self._files = [
             os.fdopen(os.memfd_create(f"envpool-mgr-{job}"), "rb", buffering=0)
-            for job in ("actions", "results", "stack")
+            for job in ("stack", "actions", "results", "infos")
         ]
-        fds = [theirs.fileno(), *(file.fileno() for file in self._files)]
+        fds = [file.fileno() for file in (channel.their_in, channel.their_out, *self._files)]
         search = list(dict.fromkeys([*path, *map(os.path.abspath, sys.path)]))
-        with theirs:
-            argv = [
-                sys.executable,
-                "-u",
-                "-c",
-                _BOOT,
-                ascii((search, list(map(str, sys.argv)), fds)),
-            ]
-            self._process = Process(argv, pass_fds=fds)
+        arguments = ascii((search, list(map(str, sys.argv)), fds))
+        with channel.their_out:
+            self._process = Process([sys.executable, "-u", "-c", _BOOT, arguments], pass_fds=fds)
         self.pid = self._process.pid
-        self._actions, self._results = Lane(fds[1]), Lane(fds[2])
+        self._actions, self._results, self._infos = map(Lane, fds[3:])
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any:
-        self._begin(dumps((operation, args)), timeout)
+        self._begin(dumps((operation, args)), monotonic(), timeout)
         return self.finish(False)
 
-    def begin_step(self, action: Any, timeout: float) -> None:
-        parcel = self._actions.put(action)
-        self._begin(parcel and pickle.dumps(("step", (parcel,))), timeout)
-
-    def last_observation(self) -> Any:
-        return self._results.get_again()[0]
-
-    def interrupt(self) -> None:
-        self._interrupted = True
-        with self._lock, contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def stop(self, *, want_stack: bool = False) -> str:
-        with contextlib.suppress(TimeoutError):  # stuck in the kernel; its keeper will stay
-            self._process.stop(_DUMP_SECONDS if want_stack else 0.0, DUMP_SIGNAL)
-        return os.pread(self._files[2].fileno(), _MAX_STACK_BYTES, 0).decode(errors="replace")
-
-    def discard(self) -> None:
-        self._process.end()
-        self.interrupt()
-        with self._lock:
-            self._socket.close()
-        self._actions.close()
-        self._results.close()
-        for file in self._files:
-            file.close()
-
-    def _begin(self, request: bytes | None, timeout: float) -> None:
-        self._timeout, self._deadline = timeout, monotonic() + timeout
-        self.idle = False
-        try:
-            self._channel.send(request, self._deadline)
-        except OSError as error:
-            self._unsent = error
+    def begin_step(self, action: Any, now: float, timeout: float) -> None:
+        if (parcel := self._actions.put(action)) is not None or self._interrupted:
+            self._begin(pickle.dumps(("step", (parcel,))), now, timeout)
+            return
+        self._timeout, self._deadline, self.idle = timeout, now + timeout, False
+        self._channel.signal(STEP)
 
     def finish(self, borrow: bool) -> Any:
         try:
@@ -137,14 +99,16 @@ class ProcessWorker:
             raise Faulted("timeout", f"no answer within {self._timeout:g} s") from None
         except OSError:
             raise self._crash() from None
-        if reply is None:
-            step: Any = (*self._results.get(None, borrow), {})
+        if type(reply) is bytes:
+            info = {} if reply == STEP else self._infos.get(None)
+            step = self._results.get(None, borrow) + (info,)  # noqa: RUF005  (the step path)
             self.idle = True
             return step
         kind, content, warned = pickle.loads(reply)
         if kind == "step":
-            parcel, info = content
-            content = (*self._results.get(parcel, borrow), {} if info is None else loads(info))
+            parcel, has_info, info_parcel = content
+            results = self._results.get(parcel, borrow)
+            content = (*results, self._infos.get(info_parcel) if has_info else {})
         self.idle = True
         for warning in warned:
             warning.warn()
@@ -153,6 +117,36 @@ class ProcessWorker:
         if kind == "raised":
             raise Raised(load_error(*content), content[1])
         return loads(content) if kind == "value" else content
+
+    def last_observation(self) -> Any:
+        return self._results.get_again()[0]
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        self._channel.interrupt()
+
+    def stop(self, *, want_stack: bool = False) -> str:
+        with contextlib.suppress(TimeoutError):  # stuck in the kernel; its keeper will stay
+            self._process.stop(_DUMP_SECONDS if want_stack else 0.0, DUMP_SIGNAL)
+        return os.pread(self._files[0].fileno(), _MAX_STACK_BYTES, 0).decode(errors="replace")
+
+    def discard(self) -> None:
+        self._process.end()
+        self.interrupt()
+        self._channel.close()
+        for lane in (self._actions, self._results, self._infos):
+            lane.close()
+        for file in self._files:
+            file.close()
+
+    def _begin(self, request: bytes, now: float, timeout: float) -> None:
+        self._timeout, self._deadline, self.idle = timeout, now + timeout, False
+        try:
+            if self._interrupted:  # its server may be somebody else's by now
+                raise ConnectionError
+            self._channel.send(framed(request), self._deadline)
+        except OSError as error:
+            self._unsent = error
 
     def _crash(self) -> Faulted:
         ending = self._process.wait(0 if self._interrupted else _EXIT_SECONDS)
@@ -167,7 +161,7 @@ class InlineWorker:
         self.idle = True
         self._inner = InnerEnv()
         self._interrupted = False
-        self._observation: Any = None
+        self._recall: Callable[[], Any] = lambda: None
 
     def call(self, operation: str, args: tuple[Any, ...], timeout: float) -> Any:
         if self._interrupted:
@@ -181,17 +175,20 @@ class InlineWorker:
         self.idle = True
         if operation not in ("reset", "step"):
             return result
-        self._observation = copy.deepcopy(result[0])
-        return self.last_observation(), *result[1:4], copy.copy(result[4])
+        if (recall := self._inner.observation_recall()) is not None:
+            self._recall = recall
+            return result
+        self._recall = functools.partial(copy.deepcopy, copy.deepcopy(result[0]))
+        return self._recall(), *result[1:4], copy.copy(result[4])
 
-    def begin_step(self, action: Any, timeout: float) -> None:
+    def begin_step(self, action: Any, now: float, timeout: float) -> None:
         self._action = action
 
     def finish(self, borrow: bool) -> Any:
         return self.call("step", (self._action,), 0.0)
 
     def last_observation(self) -> Any:
-        return copy.deepcopy(self._observation)
+        return self._recall()
 
     def interrupt(self) -> None:
         self._interrupted = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import os
 import weakref
 from typing import Any, SupportsFloat
@@ -21,7 +22,8 @@ from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.channels import open_channel
 from envpool_mgr._rpc.spaces import read_space
 from envpool_mgr._rpc.stream import Stream
-from envpool_mgr._rpc.values import read_value, write_value
+from envpool_mgr._rpc.tensors import in_field, value_pieces
+from envpool_mgr._rpc.values import read_value, refuse, write_value
 
 # The server has understood us, and says no. Every other status is a fault.
 _REFUSALS = {
@@ -49,6 +51,9 @@ class GrpcEnv(gym.Env[Any, Any]):
         endpoint: An `Endpoint`, or `host:port`.
         token: For a server that demands one. By default, the variable `ENVPOOL_MGR_TOKEN`.
     """
+
+    # With `_recall`, this saves the wrapper two copies of each observation.
+    _GIVES_NEW_RESULTS = True
 
     def __init__(
         self,
@@ -96,33 +101,34 @@ class GrpcEnv(gym.Env[Any, Any]):
             shortest = min(self._step_timeout, self._reset_timeout)
             self._stream = Stream(channel, self._credentials, shortest)
             self._closers.callback(self._stream.close)
-        reply = self._exchange(request, self._reset_timeout)
+        reply = self._exchange(request.SerializeToString(), self._reset_timeout)
         return read_value(reply.observation), read_value(reply.info) or {}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        request = schema.Request()
-        write_value(action, request.step.action)
+        step = in_field("Step", "action", value_pieces(action, refuse))
+        request = b"".join(in_field("Request", "step", step)[0])
         reply = self._exchange(request, self._step_timeout)
-        observation, info = read_value(reply.observation), read_value(reply.info) or {}
-        return observation, reply.reward, reply.terminated, reply.truncated, info
+        info = (reply.HasField("info") and read_value(reply.info)) or {}
+        return read_value(reply.observation), reply.reward, reply.terminated, reply.truncated, info
 
     def render(self) -> Any:
-        reply = self._exchange(schema.Request(render={}), self._step_timeout)
+        reply = self._exchange(schema.Request(render={}).SerializeToString(), self._step_timeout)
         return read_value(reply.observation)
 
     def close(self) -> None:
         self._closers.close()
 
-    def _exchange(self, request: Any, timeout: float) -> Any:
+    def _exchange(self, request: bytes, timeout: float) -> Any:
         if self._stream is None or self._stream.closed:
             raise gym.error.ResetNeeded("No episode is running: call reset() first.")
         try:
-            data = self._stream.exchange(request.SerializeToString(), timeout)
+            data = self._stream.exchange(request, timeout)
         except grpc.RpcError as error:
             raise self._translate(error) from None
         reply = schema.Reply.FromString(data)
         if reply.HasField("error"):
             raise _rebuild(reply.error) from RemoteTraceback(reply.error.traceback)
+        self._recall = functools.partial(read_value, reply.observation)
         return reply
 
     def _translate(self, error: grpc.RpcError) -> Exception:

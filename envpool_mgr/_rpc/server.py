@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import queue
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import gymnasium as gym
@@ -22,7 +21,8 @@ from envpool_mgr._env.old_gym import as_gymnasium
 from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.spaces import write_space
-from envpool_mgr._rpc.values import Malformed, read_value, write_value
+from envpool_mgr._rpc.tensors import in_field, value_pieces
+from envpool_mgr._rpc.values import Malformed, read_value, refuse, write_value
 
 logger = logging.getLogger("envpool_mgr.server")
 
@@ -105,8 +105,10 @@ class EnvServer:
 
     def _on_describe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         self._authorize(context)
-        with _reading(context):
+        try:
             schema.DescribeRequest.FromString(request)
+        except DecodeError as error:
+            _refuse(context, error)
         return self._description
 
     def _on_run(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -117,17 +119,18 @@ class EnvServer:
         env = None
         try:
             for data in requests:
-                with _reading(context):
+                try:
                     operation, argument = _read_request(data)
+                except (DecodeError, Malformed) as error:
+                    _refuse(context, error)
                 if env is None and operation != "reset":
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Reset comes first.")
-                reply = schema.Reply()
                 try:
                     env = env or self._take_env()
-                    self._run(env, operation, argument, reply)
+                    reply = self._run(env, operation, argument)
                 except Exception as error:
-                    reply = _error_reply(error)
-                yield self._within_limit(reply.SerializeToString(), context)
+                    reply = _error_reply(error).SerializeToString()
+                yield self._within_limit(reply, context)
         finally:
             if env is not None:
                 self._idle.put(env)
@@ -139,7 +142,8 @@ class EnvServer:
         except queue.Empty:
             return as_gymnasium(self._factory())
 
-    def _run(self, env: AnyEnv, operation: str, argument: Any, reply: Any) -> None:
+    def _run(self, env: AnyEnv, operation: str, argument: Any) -> bytes:
+        reply = schema.Reply()
         info: dict[str, Any] = {}
         if operation == "step":
             observation, reward, terminated, truncated, info = env.step(argument)
@@ -149,9 +153,10 @@ class EnvServer:
             observation, info = env.reset(**argument)
         else:
             observation = env.render()
-        write_value(observation, reply.observation)
         if info:
             write_value(info, reply.info, self._as_text)
+        pieces, _ = in_field("Reply", "observation", value_pieces(observation, refuse))
+        return b"".join([*pieces, reply.SerializeToString()])
 
     def _within_limit(self, data: bytes, context: grpc.ServicerContext) -> bytes:
         if len(data) > self._max_message_bytes:
@@ -176,12 +181,8 @@ class EnvServer:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
 
 
-@contextlib.contextmanager
-def _reading(context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except (DecodeError, Malformed) as error:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The request is malformed: {error}.")
+def _refuse(context: grpc.ServicerContext, error: Exception) -> NoReturn:
+    context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The request is malformed: {error}.")
 
 
 def _read_request(data: bytes) -> tuple[str, Any]:

@@ -102,14 +102,14 @@ def write_tensor(array: np.ndarray[Any, Any] | np.generic, out: Any) -> None:
 
 
 def read_tensor(message: Any) -> np.ndarray[Any, Any]:
-    dtype, shape, data = read_dtype(message.dtype), tuple(message.shape), message.data
+    dtype, shape, data = read_dtype(message.dtype), tuple(message.shape[:]), message.data
     if len(shape) > 32:
         raise Malformed(f"a tensor has {len(shape)} dimensions")
     needed = math.prod(shape) * dtype.itemsize
     if len(data) != needed:
         raise Malformed(f"a {dtype} tensor of shape {shape} needs {needed} bytes, not {len(data)}")
     try:
-        return np.frombuffer(data, dtype).reshape(shape).copy()
+        return np.ndarray(shape, dtype, data).copy()
     except ValueError as error:
         raise Malformed(f"a tensor cannot have shape {shape}: {error}") from None
 
@@ -118,6 +118,12 @@ def read_dtype(name: str) -> np.dtype[Any]:
     if name not in _DTYPES:
         raise Malformed(f"{name[:40]!r} is not one of the dtypes {', '.join(_DTYPES)}")
     return _DTYPES[name]
+
+
+def wire_dtype(dtype: np.dtype[Any]) -> str | None:
+    """Its name, if its bytes can be sent as they are."""
+    name = _name_of(dtype)
+    return name if name and dtype == _DTYPES[name] else None
 
 
 def _name_of(dtype: np.dtype[Any]) -> str | None:

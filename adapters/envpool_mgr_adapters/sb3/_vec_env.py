@@ -1,0 +1,101 @@
+"""The `VecEnv`."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
+
+from envpool_mgr import FAULT_KEY, ResilientEnv
+from envpool_mgr.extend import EnvGroup, EnvOptions, Factory
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def is_invented(info: dict[str, Any]) -> bool:
+    """A step that `penalty` has made real is terminated."""
+    return FAULT_KEY in info and bool(info["TimeLimit.truncated"])
+
+
+class ResilientVecEnv(VecEnv):
+    """As `ResilientVectorEnv`, with the conventions of Stable-Baselines3.
+
+    Train on it with `FaultCallback`. It takes the options of `ResilientEnv`.
+    """
+
+    def __init__(
+        self,
+        factory: Factory | Sequence[Factory],
+        *,
+        num_envs: int | None = None,
+        **options: Unpack[EnvOptions],
+    ) -> None:
+        self._group = EnvGroup(factory, num_envs, options)
+        self.has_fault_callback = False
+        first = self._group.envs[0]
+        super().__init__(len(self._group.envs), first.observation_space, first.action_space)
+        self.metadata = first.metadata
+
+    def reset(self) -> Any:
+        arguments = {i: (self._seeds[i], self._options[i] or None) for i in range(self.num_envs)}
+        observations, infos = zip(*self._group.reset(arguments), strict=True)
+        self.reset_infos = list(infos)
+        self._reset_seeds()
+        self._reset_options()
+        return self._group.batcher.stack(observations)
+
+    def step_async(self, actions: np.ndarray[Any, Any]) -> None:
+        self._actions: Any = actions
+
+    def step_wait(self) -> Any:
+        draft, steps = self._group.step(self._actions)
+        ended = []
+        for index, (observation, _, terminated, truncated, info) in enumerate(steps):
+            info["TimeLimit.truncated"] = bool(truncated and not terminated)
+            if terminated or truncated:
+                info["terminal_observation"] = copy.deepcopy(observation)
+                ended.append(index)
+            if is_invented(info) and not self.has_fault_callback:
+                warnings.warn(
+                    "A fault has cut an episode, and without FaultCallback its invented last step "
+                    "is trained on. Call model.learn(..., callback=FaultCallback()).",
+                    stacklevel=1,
+                )
+        restarts = self._group.reset(dict.fromkeys(ended, (None, None))) if ended else []
+        for index, (observation, self.reset_infos[index]) in zip(ended, restarts, strict=True):
+            self._group.batcher.put(draft, index, observation)
+        rewards, dones = np.empty(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
+        rewards[:], dones[ended] = [np.asarray(step[1]).item() for step in steps], True
+        return self._group.batcher.end(draft), rewards, dones, [step[4] for step in steps]
+
+    def close(self) -> None:
+        self._group.close()
+
+    def get_images(self) -> list[Any]:
+        return self.env_method("render")
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._each(lambda env: env.get_wrapper_attr(attr_name), indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._each(lambda env: env.set_wrapper_attr(attr_name, value), indices)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        return self._each(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        """Always False: a `Monitor` inside the guard never hears that its episode was cut."""
+        return [False for _ in self._get_indices(indices)]
+
+    def _each(self, work: Callable[[ResilientEnv], Any], indices: VecEnvIndices) -> list[Any]:
+        return self._group.each(lambda i: work(self._group.envs[i]), self._get_indices(indices))

@@ -1,0 +1,120 @@
+"""PPO under one seeded schedule of kills and freezes, on servers that take 5 s to boot.
+
+Each contender first runs undisturbed, which gives its own fault-free rate.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from envpool_mgr.extend import Log, Process
+
+CONTENDERS = {
+    "defaults": "RLlib, defaults",
+    "tuned": "RLlib, tuned",
+    "bare": "envpool-mgr, no spare server",
+    "spare": "envpool-mgr, one spare server",
+}
+CALM_SECONDS = 25
+
+
+def schedule(seconds):
+    """The time, the signal and the choice of victim for each fault."""
+    rng, kinds = random.Random(0), (signal.SIGKILL, signal.SIGSTOP)
+    slots = enumerate(range(0, seconds - 14, 15))
+    return [(start + rng.uniform(2, 8), kinds[n % 2], rng.random()) for n, start in slots]
+
+
+def strike(folder, number, choice):
+    in_use = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_well = process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+            if is_well and (folder / f"in-use-{process.pid}").exists() and has_client(process):
+                in_use.append(process)
+    if in_use:
+        sorted(in_use, key=lambda p: p.pid)[int(choice * len(in_use))].send_signal(number)
+    return bool(in_use)
+
+
+def has_client(process):
+    return any(c.status == psutil.CONN_ESTABLISHED for c in process.net_connections())
+
+
+def iterations(folder):
+    path = folder / "iterations"
+    return np.array([json.loads(line) for line in path.open()] if path.exists() else [])
+
+
+def run(name, seconds):
+    """Rows of time, real and false steps learned, and steps made; and how many faults hit."""
+    with tempfile.TemporaryDirectory() as where:
+        folder = Path(where)
+        argv = [sys.executable, "-m", "benchmarks.headline.contender", name, where]
+        process = Process(argv, log=Log(folder / "log", 2**24, name, print))
+        try:
+            deadline = time.monotonic() + 300
+            while len(iterations(folder)) < 3:
+                if (ending := process.wait(0.2)) or time.monotonic() > deadline:
+                    sys.exit(f"{name} did not start: {ending and ending.log_tail}")
+            time.sleep(CALM_SECONDS)
+            began, hits = time.time(), 0
+            for at, number, choice in schedule(seconds):
+                time.sleep(max(0, began + at - time.time()))
+                hits += strike(folder, number, choice)
+            time.sleep(max(0, began + seconds - time.time()))
+            return iterations(folder)[2:] - [began, 0, 0, 0], hits
+        finally:
+            process.stop()
+
+
+def chart(runs, seconds, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
+    for (name, rows), colour in zip(runs.items(), ("0.6", "C1", "C9", "C0"), strict=False):
+        steps = rows[:, 1] - np.interp(0, rows[:, 0], rows[:, 1])
+        times, steps = [*rows[:, 0], seconds], [*steps, steps[-1]]
+        axes.step(times, steps, where="post", color=colour, label=CONTENDERS[name])
+    for number, marker, label in ((signal.SIGKILL, "x", "kill"), (signal.SIGSTOP, "v", "freeze")):
+        times = [at for at, kind, _ in schedule(seconds) if kind == number]
+        where = axes.get_xaxis_transform()
+        axes.plot(times, [0.02] * len(times), f"k{marker}", transform=where, label=label)
+    axes.set(xlabel="seconds", ylabel="steps that reached the learner", xlim=(0, seconds))
+    axes.set_ylim(bottom=-0.04 * axes.get_ylim()[1])
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=120, help="under faults, for each")
+    parser.add_argument("--only", choices=CONTENDERS)
+    parser.add_argument("--chart", help="a PNG file to draw")
+    args = parser.parse_args()
+    print(f"{'':30} calm steps/s  kept  faults  steps lost  false transitions")
+    runs = {}
+    for name in [args.only] if args.only else CONTENDERS:
+        rows, hits = run(name, args.seconds)
+        runs[name], calm = rows, rows[rows[:, 0] <= 0]
+        rate = (calm[-1, 1] - calm[0, 1]) / (calm[-1, 0] - calm[0, 0])
+        kept = (rows[-1, 1] - calm[-1, 1]) / (rate * (args.seconds - calm[-1, 0]))
+        lost = (rows[-1, 3] - rows[-1, 1]) - (calm[-1, 3] - calm[-1, 1])
+        target = f"  target 90%: {'met' if kept >= 0.9 else 'MISSED'}" if name == "spare" else ""
+        figures = f"{rate:12.0f} {kept:5.0%} {hits:7} {lost:11.0f} {rows[-1, 2]:18.0f}"
+        print(f"{CONTENDERS[name]:30} {figures}{target}", flush=True)
+    if args.chart:
+        chart(runs, args.seconds, args.chart)
+
+
+if __name__ == "__main__":
+    main()
