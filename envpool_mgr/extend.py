@@ -8,9 +8,10 @@ from envpool_mgr._backends.fault_rules import is_connection_error
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.probes import Probe
-from envpool_mgr._backends.process import Exit, Log, Process
+from envpool_mgr._backends.process import Exit, Log, Process, this_machine
 from envpool_mgr._env.deadlines import Deadlines, current_deadlines
 from envpool_mgr._env.group import EnvGroup
+from envpool_mgr._env.multi_agent import GuardedAgents
 from envpool_mgr._env.options import EnvOptions, EnvPlan
 from envpool_mgr._env.portable import dump_error, load_error
 from envpool_mgr._env.recipe import Factory
@@ -19,6 +20,9 @@ from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pickling import pickled
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._pool.pool import info_of
+from envpool_mgr._pool.relay import Relay, Switchboard
 from envpool_mgr._references import resolve
 
 __all__ = [
@@ -33,18 +37,23 @@ __all__ = [
     "Factory",
     "FaultKind",
     "FaultRule",
+    "GuardedAgents",
     "Instance",
     "Launch",
     "Log",
     "LoopThread",
+    "PoolInfo",
     "Probe",
     "Process",
+    "Relay",
     "StartFailed",
+    "Switchboard",
     "check_exposure",
     "count",
     "current_deadlines",
     "describe_error",
     "dump_error",
+    "info_of",
     "is_authorized",
     "is_connection_error",
     "is_listening",
@@ -53,6 +62,7 @@ __all__ = [
     "pickled",
     "resolve",
     "seconds",
+    "this_machine",
 ]
 
 

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.process import Exit, Log
+from envpool_mgr._backends.process import Exit, Log, tree_memory
 
 # Exception types, or a function that says whether an exception is a fault.
 FaultRule = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
@@ -26,6 +26,8 @@ class Launch:
     log: Log
     # Call this, from any thread, as soon as the instance ends by itself.
     on_exit: Callable[[Exit], None]
+    # The devices that a cluster has set aside for it.
+    gpus: tuple[str, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -36,6 +38,9 @@ class Instance:
     # The root of its process tree on this machine, for memory limits and fault injection.
     pid: int | None = None
     log_path: Path | None = None
+    # In a cluster: its node, and `this_machine()` there.
+    node: str | None = None
+    machine: str | None = None
 
 
 class StartFailed(Exception):
@@ -77,3 +82,7 @@ class Backend(abc.ABC):
 
         It may be dead or frozen, or have been stopped already. If this raises it is called again.
         """
+
+    def memory(self, instance: Instance) -> int:
+        """The bytes that `recycle_memory` is compared with."""
+        return tree_memory(instance.pid) if instance.pid else 0

@@ -86,6 +86,8 @@ class Command(Backend):
             group = PortGroup(launch.host, first, self._ports)
         endpoint = Endpoint(launch.host, group.first, self._ports)
         known = self._values(endpoint, launch.slot)
+        if launch.gpus:
+            known["gpu"] = ",".join(launch.gpus)
         added = {name: placeholders.fill(value, known) for name, value in self._env.items()}
         try:
             process = Process(

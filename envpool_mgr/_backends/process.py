@@ -29,6 +29,8 @@ class Exit:
 
     code: int
     log_tail: str = ""
+    # Words for an end that the code does not explain, as "was lost with its node".
+    cause: str | None = None
 
     @property
     def signal(self) -> str | None:
@@ -40,7 +42,8 @@ class Exit:
             return f"signal {-self.code}"
 
     def __str__(self) -> str:
-        return f"was killed by {self.signal}" if self.signal else f"exited with code {self.code}"
+        own = f"was killed by {self.signal}" if self.signal else f"exited with code {self.code}"
+        return self.cause or own
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,12 @@ def tree_memory(pid: int) -> int:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total
+
+
+def this_machine() -> str:
+    """The same for two processes only if a process id means the same to both."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 
 
 def is_frozen(pid: int) -> bool:

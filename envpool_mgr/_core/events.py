@@ -34,6 +34,8 @@ class Requested:
     label: str
     timeout: float
     wish: Wish | None = None
+    # In a cluster: where the holder is. It would rather have an instance there.
+    node: str | None = None
 
 
 @dataclass(slots=True)
@@ -63,6 +65,8 @@ class Vouched:
 @dataclass(slots=True)
 class HolderDied:
     holder: int
+    # It is out of reach, and may still be running.
+    is_unsure: bool = False
 
 
 @dataclass(slots=True)
@@ -77,6 +81,8 @@ class Succeeded:
 
     slot: int
     number: int
+    # In a cluster: where its instance is.
+    node: str | None = None
 
 
 @dataclass(slots=True)

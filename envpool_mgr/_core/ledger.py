@@ -34,6 +34,7 @@ class Ledger:
         self._in_service: set[Slot] = set()
         self.service_changed = False
         self._wishes: dict[Ticket, Wish] = {}
+        self._nodes: dict[Ticket, str] = {}
         # Waiting retries that the budget may still hold back, or that must still run apart.
         self._budgeted: set[Ticket] = set()
         self._apart: set[Ticket] = set()
@@ -57,6 +58,8 @@ class Ledger:
         ticket, wish = request.ticket, request.wish
         self.waiters[ticket] = (request.label, self._agenda.now)
         self._by_holder.setdefault(ticket.holder, {})[ticket] = None
+        if request.node is not None:
+            self._nodes[ticket] = request.node
         if wish is None:
             return
         self._wishes[ticket] = wish
@@ -131,7 +134,9 @@ class Ledger:
     def _choose(self, ticket: Ticket) -> Slot | None:
         wish = self._wishes.get(ticket)
         if wish is None:
-            return next(iter(self._offers[min(self._offers)]))
+            offers, node = self._offers[min(self._offers)], self._nodes.get(ticket)
+            nearby = (slot for slot in offers if slot.node == node) if node else iter(())
+            return next(nearby, None) or next(iter(offers))
         if ticket in self._budgeted and len(self._retries) >= self._max_retries:
             return None
         if wish.prefer is not None and wish.prefer not in wish.avoid:
@@ -162,6 +167,7 @@ class Ledger:
 
     def _stop_waiting(self, ticket: Ticket) -> None:
         self.waiters.pop(ticket, None)
+        self._nodes.pop(ticket, None)
         self._agenda.cancel(ticket)
         if self._wishes.pop(ticket, None) is not None:
             for rule, tickets in (("budget", self._budgeted), ("apart", self._apart)):

@@ -76,6 +76,7 @@ class Lifecycle:
             return
         self._drop_pending(slot)
         if isinstance(event, Succeeded):
+            slot.node = event.node
             self._succeeded(slot, work)
         elif isinstance(work, Stop | Kill):
             # It may still be alive, so the slot stays taken until a kill works.

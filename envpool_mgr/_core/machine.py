@@ -108,7 +108,9 @@ class Machine:
                     self.slots[index].memory = memory
             case events.HolderSeen(holder, silent):
                 self._holder_seen(holder, silent)
-            case events.HolderDied(holder):
+            case events.HolderDied(holder, is_unsure):
+                if is_unsure:
+                    self._expire(holder, "its holder is frozen, or its node is out of reach")
                 self._holder_died(holder)
             case events.Closed():
                 self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
@@ -202,10 +204,10 @@ class Machine:
         if not silent:
             self._agenda.cancel(key)
         elif not self._agenda.is_set(key):
-            self._agenda.after(key, self.rules.lease_timeout, lambda: self._expire(holder))
+            why = f"its holder was silent for lease_timeout={self.rules.lease_timeout:g} s"
+            self._agenda.after(key, self.rules.lease_timeout, lambda: self._expire(holder, why))
 
-    def _expire(self, holder: int) -> None:
-        why = f"its holder was silent for lease_timeout={self.rules.lease_timeout:g} s"
+    def _expire(self, holder: int, why: str) -> None:
         for ticket in self.ledger.tickets_of(holder):
             slot = self.ledger.leases.get(ticket)
             if slot is None:

@@ -26,6 +26,7 @@ class Slot:
     # Who holds each lease, in words.
     leases: dict[Ticket, str] = field(default_factory=dict)
 
+    node: str | None = None
     launched_at: float = 0.0
     last_miss: str = ""
     misses_left: int = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import traceback
@@ -15,8 +16,9 @@ import numpy as np
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
 from envpool_mgr._env import deadlines
+from envpool_mgr._env.agents import Packed, is_multi_agent
 from envpool_mgr._env.faults import Faulted, Raised
-from envpool_mgr._env.observations import compile_check
+from envpool_mgr._env.observations import compile_agents_check, compile_check
 from envpool_mgr._env.old_gym import as_gymnasium
 from envpool_mgr._env.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
@@ -40,6 +42,9 @@ class InnerEnv:
         for spec in recipe.load("specs"):
             gym.registry.setdefault(spec.id, spec)
         import_ahead(self._factory)
+        if keywords := recipe.load("keywords"):
+            self._factory = functools.partial(self._factory, **keywords)
+        self._is_multi_agent = recipe.load("multi_agent")
         self._tick = recipe.load("tick")
         self._rules = [as_predicate(recipe.load("fault_on"))]
         if backend_rule is not None:
@@ -60,7 +65,12 @@ class InnerEnv:
             env = self._factory() if endpoint is None else self._factory(endpoint)
         finally:
             deadlines.building.reset(token)
-        self._env = env = as_gymnasium(env)
+        if is_multi_agent(env) and not self._is_multi_agent:
+            raise ConfigError(
+                "factory returns a multi-agent env. Use ResilientParallelEnv, or for RLlib call "
+                "config.multi_agent(...) before configure."
+            )
+        self._env = env = Packed(env) if self._is_multi_agent else as_gymnasium(env)
         # Not of a subclass, which may change them.
         self._gives_new_results = "_GIVES_NEW_RESULTS" in vars(type(env))
         if self._tick is None and env.has_wrapper_attr("envpool_tick"):
@@ -68,7 +78,8 @@ class InnerEnv:
         for name, value in attributes.items():
             env.set_wrapper_attr(name, value)
         description = Description.of(env)
-        self._check_observation = compile_check(
+        compile_for = compile_agents_check if self._is_multi_agent else compile_check
+        self._check_observation = compile_for(
             env.observation_space if observation_space is None else observation_space
         )
         return description
@@ -149,6 +160,10 @@ class InnerEnv:
         return Raised(error, stack)
 
     def _read_tick(self, info: dict[str, Any]) -> Any:
+        if self._is_multi_agent:  # a function gets all agents' infos, and a key is in any of them
+            info = info["infos"]
+            if isinstance(self._tick, str):
+                info = next((own for own in info.values() if self._tick in own), info)
         if not isinstance(self._tick, str):
             tick = self._tick(info)
         elif self._tick in info:

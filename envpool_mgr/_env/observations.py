@@ -35,6 +35,19 @@ def compile_check(space: Space[Any], where: str = "the observation") -> Check:
     return check
 
 
+def compile_agents_check(space: Any) -> Check:
+    """As `compile_check`, for those agents of a `Dict` that have an observation."""
+    parts = {key: compile_check(part, f"the observation of {key!r}") for key, part in space.items()}
+
+    def check(value: Any) -> None:
+        if not isinstance(value, Mapping):
+            _misfit(f"the observation is a {type(value).__name__}, and not one for each agent")
+        for agent in parts.keys() & value.keys():
+            parts[agent](value[agent])
+
+    return check
+
+
 def _misfit(detail: str) -> NoReturn:
     raise Faulted("bad_data", detail, misfit=True)
 

@@ -49,10 +49,12 @@ class EnvOptions(TypedDict, total=False):
 class EnvPlan:
     """A factory and the wrapper's options, checked once. It starts nothing, and can be pickled.
 
-    Pass it to `ResilientEnv` in place of the factory. Raises `ConfigError` for a wrong option.
+    Pass it to `ResilientEnv` in place of the factory, or with `multi_agent` to `GuardedAgents`.
+    Raises `ConfigError` for a wrong option.
     """
 
-    def __init__(self, factory: Factory, options: EnvOptions) -> None:
+    def __init__(self, factory: Factory, options: EnvOptions, *, multi_agent: bool = False) -> None:
+        self.multi_agent = multi_agent
         for option in options:
             if option not in EnvOptions.__annotations__:
                 raise _unknown(option)
@@ -94,7 +96,7 @@ class EnvPlan:
             option: _space(option, options.get(option))
             for option in ("observation_space", "action_space")
         }
-        self.known = self._describe_class(factory)
+        self.known = self._describe_class(gym.Env if multi_agent else factory)
         tick = options.get("tick")
         if not isinstance(tick, str):
             _function_of("tick", tick, "an info key, or a function of the info")
@@ -104,7 +106,14 @@ class EnvPlan:
             factory=checked_factory(factory, pooled=pool is not None),
             fault_on=options.get("fault_on"),
             tick=tick,
+            multi_agent=multi_agent,
         )
+
+    def with_keywords(self, keywords: dict[str, Any]) -> EnvPlan:
+        """A copy whose factory is called with these too."""
+        plan = copy.copy(self)
+        plan.recipe = self.recipe.with_keywords(keywords)
+        return plan
 
     @property
     def observation_space(self) -> gym.Space[Any] | None:

@@ -47,11 +47,15 @@ class Recipe:
 
     @classmethod
     def make(cls, *, is_pickled: bool, **parts: Any) -> Recipe:
-        parts["specs"] = []
+        parts["specs"], parts["keywords"] = [], {}
         if is_pickled:
             parts = {option: pickled(option, part) for option, part in parts.items()}
             parts["specs"] = pickled("factory", _specs_named_in(parts["factory"]))
         return cls(parts, is_pickled, [os.path.abspath(entry) for entry in sys.path])
+
+    def with_keywords(self, keywords: dict[str, Any]) -> Recipe:
+        part = pickled("env_config", keywords) if self.is_pickled else keywords
+        return Recipe({**self.parts, "keywords": part}, self.is_pickled, self.path)
 
     def load(self, option: str) -> Any:
         return loads(self.parts[option]) if self.is_pickled else self.parts[option]
@@ -60,8 +64,8 @@ class Recipe:
     def key(self) -> str | None:
         """The same for every wrapper with this factory, in any process, if that can be had."""
         try:
-            factory = self.parts["factory"]
-            data = factory if self.is_pickled else pickled("factory", factory)
+            parts = (self.parts["factory"], self.parts["keywords"])
+            data = b"".join(parts) if self.is_pickled else pickled("factory", parts)
         except ConfigError:
             return None
         return hashlib.sha256(data).hexdigest()

@@ -17,7 +17,7 @@ from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus, slot_status
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.lease import Lease
-from envpool_mgr._pool.link import link_to
+from envpool_mgr._pool.link import link_to, patiently
 from envpool_mgr._pool.pool import Pool, info_of
 
 _env_numbers = itertools.count(1)
@@ -57,16 +57,21 @@ class PoolSource:
         self.backend_rule: bytes | None = self._info.fault_on
 
     def lease(self, timeout: float) -> Lease | None:
-        link_to(self._info).track(self.tally)
-        return self._pool.lease(timeout=timeout, holder=self._holder)
+        lease = self._pool.lease(timeout=timeout, holder=self._holder)
+        self.send_counts()  # from now on, over this lease's link
+        return lease
 
     def recall(self, key: str) -> bytes | None:
-        link = link_to(self._info)
-        value: bytes | None = link.ask(messages.Recall(link.next_number(), key)).value
-        return value
+        def ask(left: float) -> bytes | None:
+            link = link_to(self._info)
+            value: bytes | None = link.ask(messages.Recall(link.next_number(), key)).value
+            return value
+
+        return patiently(self._info, self._info.timeouts["acquire_timeout"], ask)
 
     def remember(self, key: str, value: bytes) -> None:
-        link_to(self._info).tell(messages.Remember(0, key, value))
+        with contextlib.suppress(PoolUnavailable):
+            link_to(self._info).tell(messages.Remember(0, key, value))
 
     def env_built(self, pid: int) -> None:
         """The pool's slots are its servers, and not the envs that use them."""
@@ -97,6 +102,7 @@ class SoloSource:
 
     def __init__(self, plan: EnvPlan) -> None:
         self._name = plan.name
+        self._made_at = time.time()
         self._log_dir = LogDir(plan.name, plan.log_dir) if plan.log_dir else None
         self._slot = Slot(0, time.monotonic(), "stopped")
         self._pid: int | None = None
@@ -145,6 +151,7 @@ class SoloSource:
         slot = slot_status(self._slot, time.monotonic(), pid=self._pid, started_at=self._started_at)
         return PoolStatus(
             name=self._name,
+            started_at=self._made_at,
             slots=(slot,),
             waiters=0,
             counts=self.tally.counts.copy(),

@@ -25,6 +25,9 @@ class SlotStatus:
     pid: int | None
     started_at: float | None
     log_path: str | None
+    # In a cluster: the instance's node, and what identifies the machine that `pid` belongs to.
+    node: str | None = None
+    machine: str | None = None
 
 
 def slot_status(
@@ -35,6 +38,8 @@ def slot_status(
     started_at: float | None,
     endpoint: Endpoint | None = None,
     log_path: str | None = None,
+    node: str | None = None,
+    machine: str | None = None,
 ) -> SlotStatus:
     return SlotStatus(
         slot=slot.index,
@@ -48,6 +53,8 @@ def slot_status(
         pid=pid,
         started_at=started_at,
         log_path=log_path,
+        node=node,
+        machine=machine,
     )
 
 
@@ -56,6 +63,8 @@ class PoolStatus:
     """A pool at one moment, with the counts of every process that uses it."""
 
     name: str
+    # Unix time. It is the pool's epoch: no lease is older.
+    started_at: float
     slots: tuple[SlotStatus, ...]
     waiters: int
     counts: Counts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from dataclasses import dataclass
 
@@ -22,8 +23,22 @@ class PoolInfo:
     timeouts: dict[str, float]
     # The backend's `fault_on`, pickled: loading it may import the simulator's client.
     fault_on: bytes
+    # In a cluster, the holder's node. `address` is then a relay there, which comes back by itself
+    # unless a file beside it says that the pool is closed.
+    node: str | None = None
+
+    @property
+    def may_come_back(self) -> bool:
+        return self.node is not None and not os.path.exists(f"{self.address}.closed")
 
     def explain_unreachable(self, error: OSError) -> str:
+        if self.may_come_back:
+            return (
+                f"Pool {self.name!r} does not answer on this node ({error.strerror}). Its "
+                "coordinator is restarting, or its driver has ended."
+            )
+        if self.node is not None:
+            return f"Pool {self.name!r} is closed."
         if self.hostname != socket.gethostname():
             return (
                 f"Pool {self.name!r} runs on {self.hostname}, and a Pool serves only its own "

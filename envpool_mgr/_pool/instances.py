@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
-from envpool_mgr._backends.process import Exit, tree_memory
+from envpool_mgr._backends.process import Exit
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._errors import ConfigError, describe_error, printable
@@ -66,7 +66,8 @@ class Instances:
 
         def report(error: BaseException | None) -> None:
             if error is None:
-                self._post(events.Succeeded(work.slot, work.number))
+                node = life.instance.node if life.instance else None
+                self._post(events.Succeeded(work.slot, work.number, node))
             else:
                 final = isinstance(error, StartFailed | ConfigError)
                 detail = printable(str(error).rstrip(".")) if final else describe_error(error)
@@ -86,8 +87,9 @@ class Instances:
     def measure(self) -> None:
         """Posts the memory of every instance. It blocks."""
         for slot, life in list(self.lives.items()):
-            if life.instance is not None and life.instance.pid and not life.stopped:
-                self._post(events.Measured(slot, life.generation, tree_memory(life.instance.pid)))
+            if life.instance is not None and not life.stopped:
+                memory = self._backend.memory(life.instance)
+                self._post(events.Measured(slot, life.generation, memory))
 
     def stop_leftovers(self) -> None:
         """Stops whatever still runs when the runtime ends without having done so. It blocks."""

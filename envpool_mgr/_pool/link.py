@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from envpool_mgr._errors import InstanceLost, PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
@@ -24,7 +24,14 @@ from envpool_mgr._pool.info import PoolInfo
 
 # How long the owner may take over an answer that needs no waiting. Its GIL may be taken.
 ANSWER_SECONDS = 60.0
+RETRY_SECONDS = 0.1
 _COUNT_SECONDS = 0.25
+
+T = TypeVar("T")
+
+
+class Unreachable(PoolUnavailable):
+    """There is no link to the pool. In a cluster, there soon may be again."""
 
 
 class Link:
@@ -47,12 +54,12 @@ class Link:
             self._socket.connect(info.address)
         except OSError as error:
             self._socket.close()
-            raise PoolUnavailable(info.explain_unreachable(error)) from None
+            raise Unreachable(info.explain_unreachable(error)) from None
         self._wake, self._waker = private_pair()
         for sock in (self._socket, self._wake, self._waker):
             sock.setblocking(False)
         after_fork(self, Link._disown)
-        self.tell(messages.Hello(0, os.getpid()))
+        self.tell(messages.Hello(0, os.getpid(), info.node))
         threading.Thread(target=self._run, name="envpool-link", daemon=True).start()
 
     def next_number(self) -> int:
@@ -80,7 +87,7 @@ class Link:
         """Sends, and calls `on_reply` on the link's thread. Give what it gets to `accept`."""
         self._asked[message.number] = on_reply
         if self.lost is not None:
-            raise PoolUnavailable(self.lost)
+            raise Unreachable(self.lost)
         self.tell(message)
 
     def withdraw(self, message: messages.Request) -> None:
@@ -89,7 +96,8 @@ class Link:
     @staticmethod
     def accept(reply: messages.Reply) -> Any:
         if isinstance(reply, messages.Refused):
-            raise (InstanceLost if reply.exhausted else PoolUnavailable)(reply.message)
+            kind = Unreachable if reply.unreachable else PoolUnavailable
+            raise (InstanceLost if reply.exhausted else kind)(reply.message)
         return reply
 
     def silence(self, timeout: float) -> PoolUnavailable:
@@ -125,7 +133,7 @@ class Link:
         """Waits until the pool has heard all that was said, if it is there to hear."""
         self.send_counts()
         with contextlib.suppress(PoolUnavailable):
-            self.ask(messages.Hello(self.next_number(), os.getpid()), timeout)
+            self.ask(messages.Hello(self.next_number(), os.getpid(), self.info.node), timeout)
 
     def _run(self) -> None:
         lost = f"Pool {self.info.name!r} is gone: it was closed, or its owner has died."
@@ -141,7 +149,7 @@ class Link:
         for number in list(self._watched):
             self._deliver(messages.Revoked(number, "the pool was closed, or its owner has died"))
         for number in list(self._asked):
-            self._deliver(messages.Refused(number, lost))
+            self._deliver(messages.Refused(number, lost, unreachable=True))
 
     def _pump(self) -> None:
         unpacker: messages.Unpacker[messages.Reply] = messages.Unpacker(messages.Reply)
@@ -183,6 +191,19 @@ class Link:
 
     def _disown(self) -> None:
         self.lost = "This lease belongs to the process that this one was forked from."
+
+
+def patiently(info: PoolInfo, timeout: float, call: Callable[[float], T]) -> T:
+    """Calls `call` with the time that is left, again and again while the pool may come back."""
+    deadline, left = time.monotonic() + timeout, timeout
+    while True:
+        try:
+            return call(left)
+        except Unreachable:
+            left = deadline - time.monotonic() - RETRY_SECONDS
+            if left <= 0 or not info.may_come_back:
+                raise
+        time.sleep(RETRY_SECONDS)
 
 
 class _Links:

@@ -27,6 +27,7 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 
 class Hello(Message):
     pid: int
+    node: str | None
 
 
 class Acquire(Message):
@@ -104,6 +105,8 @@ class Granted(Message):
 class Refused(Message):
     message: str
     exhausted: bool = False
+    # It is the link's own answer, since the pool has gone.
+    unreachable: bool = False
 
 
 class Reshuffled(Message):

@@ -59,7 +59,7 @@ class Owner:
 
         self.loop = asyncio.SelectorEventLoop()
         self.loop.set_exception_handler(self._crashed)
-        self._runtime = Runtime(
+        self.runtime = Runtime(
             self.loop, backend, rules, log_dir, prepare=prepare, stop_timeout=stop_timeout
         )
         self._connections: set[_Connection] = set()
@@ -68,7 +68,7 @@ class Owner:
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop is closed already
-            self.loop.call_soon_threadsafe(self._runtime.close, self.loop.stop)
+            self.loop.call_soon_threadsafe(self.runtime.close, self.loop.stop)
         self._thread.join(self._patience)
         if self._thread.is_alive():
             logger.warning("Pool %r is closed, but not every instance has stopped.", self._name)
@@ -77,18 +77,18 @@ class Owner:
 
     def _run(self) -> None:
         self.loop.add_reader(self._listener, self._accept)
-        self.loop.call_soon(self._runtime.start)
+        self.loop.call_soon(self.runtime.start)
         try:
             self.loop.run_forever()
         finally:
-            self._runtime.finished.set()
-            self.last_status = self._runtime.status()
+            self.runtime.finished.set()
+            self.last_status = self.runtime.status()
             self._listener.close()
             shutil.rmtree(self._folder, ignore_errors=True)
             for connection in self._connections:
                 connection.sock.close()
             self.loop.close()
-            self._runtime.instances.stop_leftovers()
+            self.runtime.instances.stop_leftovers()
             self._log_dir.close()
 
     def _accept(self) -> None:
@@ -101,7 +101,7 @@ class Owner:
             self.loop.remove_reader(self._listener)
             self.loop.call_later(1.0, self.loop.add_reader, self._listener, self._accept)
             return
-        self._connections.add(_Connection(sock, self.loop, self._runtime, self._connections.remove))
+        self._connections.add(_Connection(sock, self.loop, self.runtime, self._connections.remove))
 
     def _crashed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # The core's state is now unknown. Ending tells every holder; going on might hang them.

@@ -23,7 +23,7 @@ from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_na
 from envpool_mgr._pool import messages, registry
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.lease import SLACK_SECONDS, Lease, begin_request, grant, hand_back
-from envpool_mgr._pool.link import link_to
+from envpool_mgr._pool.link import ANSWER_SECONDS, link_to, patiently
 
 if TYPE_CHECKING:
     from envpool_mgr._observe.server import MetricsServer
@@ -78,6 +78,7 @@ class Pool:
     """
 
     _entry: registry.Entry | None
+    _info: PoolInfo
 
     def __init__(
         self,
@@ -233,14 +234,17 @@ class Pool:
         `timeout` is 600 by default. `holder` names the caller in the status and in time-outs.
         Raises `PoolUnavailable` if the time runs out, or the pool has given up or is gone.
         """
-        timeout = self._timeout(timeout)
-        link = link_to(self._info)
-        lease = Lease(link, holder)
-        try:
-            return grant(lease, link.ask(begin_request(lease, timeout), timeout + SLACK_SECONDS))
-        except BaseException:
-            hand_back(lease, "unused")
-            raise
+
+        def ask(left: float) -> Lease:
+            link = link_to(self._info)
+            lease = Lease(link, holder)
+            try:
+                return grant(lease, link.ask(begin_request(lease, left), left + SLACK_SECONDS))
+            except BaseException:
+                hand_back(lease, "unused")
+                raise
+
+        return patiently(self._info, self._timeout(timeout), ask)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Blocks until every slot is ready. Raises `PoolUnavailable` as `lease` does."""
@@ -263,15 +267,19 @@ class Pool:
 
     def status(self) -> PoolStatus:
         """A snapshot. Raises `PoolUnavailable` on a handle whose pool is gone."""
-        try:
+
+        def ask(left: float) -> PoolStatus:
             link = link_to(self._info)
             link.send_counts()
             reply: messages.Status = link.ask(messages.GetStatus(link.next_number()))
+            return reply.value
+
+        try:
+            return patiently(self._info, ANSWER_SECONDS, ask)
         except PoolUnavailable:
             if self._owner is None or self._owner.last_status is None:
                 raise
             return self._owner.last_status
-        return reply.value
 
     def serve_metrics(
         self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
@@ -309,10 +317,10 @@ class Pool:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __getstate__(self) -> PoolInfo:
+    def __getstate__(self) -> Any:
         return self._info
 
-    def __setstate__(self, info: PoolInfo) -> None:
+    def __setstate__(self, info: Any) -> None:
         self._info = info
         self._owner = None
         self._entry = None
@@ -329,6 +337,12 @@ class Pool:
 
 def info_of(pool: Pool) -> PoolInfo:
     return pool._info
+
+
+def owner_of(pool: Pool) -> Owner:
+    if pool._owner is None:
+        raise ConfigError(f"This is only a handle to pool {pool.name!r}.")
+    return pool._owner
 
 
 def handle_to(info: PoolInfo) -> Pool:

@@ -71,7 +71,11 @@ def live_names() -> list[str]:
 def _folder() -> Path:
     # Not TMPDIR or XDG_RUNTIME_DIR: those differ between a shell, a service and a batch job.
     folder = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/envpool-mgr-of-{os.getuid()}")
-    remedy = f"Set {FOLDER_VARIABLE} to a folder of your own."
+    return own_folder(folder, f"Set {FOLDER_VARIABLE} to a folder of your own.")
+
+
+def own_folder(folder: Path, remedy: str) -> Path:
+    """Makes `folder` if need be. Raises `ConfigError` if another user could put things there."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         facts = folder.lstat()

@@ -8,6 +8,7 @@ import itertools
 import logging
 import random
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ _EXIT_NOTICE_SECONDS = 0.2
 class _Holder:
     send: Callable[[messages.Reply], None]
     pid: int | None = None
+    node: str | None = None
 
 
 class Runtime:
@@ -55,6 +57,7 @@ class Runtime:
     ) -> None:
         self._loop = loop
         self._rules = rules
+        self._started_at = time.time()
         self._log_dir = log_dir
         self._machine = Machine(rules, loop.time(), random.Random())
         self.instances = Instances(
@@ -94,10 +97,10 @@ class Runtime:
         self._holders[holder] = _Holder(send)
         return holder
 
-    def disconnect(self, holder: int) -> None:
+    def disconnect(self, holder: int, *, is_unsure: bool = False) -> None:
         del self._holders[holder]
         self._reusers.discard(holder)
-        self._dispatch(events.HolderDied(holder))
+        self._dispatch(events.HolderDied(holder, is_unsure))
 
     def receive(self, holder: int, message: messages.Request) -> None:
         asker = Ticket(holder, message.number)
@@ -106,7 +109,8 @@ class Runtime:
             case messages.Acquire(_, timeout, label, wish, reuses):
                 if reuses:
                     self._reusers.add(holder)
-                return self._dispatch(events.Requested(asker, label, timeout, wish))
+                node = self._holders[holder].node
+                return self._dispatch(events.Requested(asker, label, timeout, wish, node))
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
             case messages.GetStatus(number):
@@ -122,8 +126,8 @@ class Runtime:
                 self._counts.add(counts)
             case messages.Record(_, incident):
                 self._recorder.record(incident)
-            case messages.Hello(_, pid):
-                self._holders[holder].pid = pid
+            case messages.Hello(_, pid, node):
+                self._holders[holder].pid, self._holders[holder].node = pid, node
             case messages.Recall(_, key):
                 value = self._notes.get(key)
             case messages.Remember(_, key, note):
@@ -135,6 +139,7 @@ class Runtime:
     def status(self) -> PoolStatus:
         return PoolStatus(
             name=self._rules.name,
+            started_at=self._started_at,
             slots=tuple(map(self._slot_status, range(self._rules.size))),
             waiters=len(self._machine.ledger.waiters),
             counts=self._counts,
@@ -155,7 +160,9 @@ class Runtime:
             self._loop.time(),
             pid=instance.pid if running else None,
             started_at=life.started_at if running else None,
-            endpoint=instance.endpoint if running else None,
+            endpoint=instance.endpoint if running and instance.endpoint.port else None,
+            node=instance.node if running else None,
+            machine=instance.machine,
             log_path=str(instance.log_path) if instance.log_path else None,
         )
 
@@ -242,7 +249,7 @@ class Runtime:
         # We look at the process and ask for no heartbeat, which a holder could not send while one
         # long call keeps its GIL.
         for holder, known in list(self._holders.items()):
-            if known.pid is not None:
+            if known.pid is not None and known.node is None:  # a relay watches its own
                 self._dispatch(events.HolderSeen(holder, silent=is_frozen(known.pid)))
         self._loop.call_later(min(1.0, self._rules.lease_timeout / 4), self._watch_holders)
 

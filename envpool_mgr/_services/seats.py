@@ -18,7 +18,7 @@ from envpool_mgr._pool import lease as leases
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.lease import SLACK_SECONDS, Lease
-from envpool_mgr._pool.link import ANSWER_SECONDS, link_to
+from envpool_mgr._pool.link import ANSWER_SECONDS, RETRY_SECONDS, Unreachable, link_to
 from envpool_mgr._services.alarms import Alarms
 
 logger = logging.getLogger("envpool_mgr.services")
@@ -76,6 +76,17 @@ class Seats:
 
     async def take(self, timeout: float, wish: Wish | None = None) -> Seat:
         """Raises `PoolUnavailable`, or `InstanceLost` if the wish rules out every instance."""
+        deadline = self._loop.time() + timeout
+        while True:
+            try:
+                return await self._take(timeout, wish)
+            except Unreachable:
+                timeout = deadline - self._loop.time() - RETRY_SECONDS
+                if timeout <= 0 or not self._info.may_come_back:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _take(self, timeout: float, wish: Wish | None) -> Seat:
         self.refuse_if_closed()
         self._release_idle(len(self._idle))  # or we might wait for our own
         link = link_to(self._info)

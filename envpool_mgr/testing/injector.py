@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from envpool_mgr._backends.process import process_tree
+from envpool_mgr._backends.process import process_tree, this_machine
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._options import count, optional, seconds
 from envpool_mgr._pool.pool import Pool, info_of
@@ -90,6 +90,7 @@ class FaultInjector:
             s
             for s in self._pool.status().slots
             if s.state == "ready" and s.pid and s.pid not in spared and slot in (None, s.slot)
+            if s.machine in (None, this_machine())
         ]
         if not ready:
             return None

@@ -158,9 +158,21 @@ def test_a_run_that_mostly_faults_raises_from_train(build, make_pool):
 
 
 def test_an_evaluation_runner_with_no_instance_raises_from_train(build, make_pool):
-    config = configure(evaluated(small()), stub.Client, pool=make_pool(), acquire_timeout=3)
-    with pytest.raises(PoolUnavailable, match="held by env"):
+    pool = make_pool(size=2)
+    config = configure(evaluated(small()), stub.Client, pool=pool, acquire_timeout=3)
+    with pool.lease(), pytest.raises(PoolUnavailable, match="held by env"):
         build(config).train()
+
+
+def test_too_small_a_pool_is_refused_with_the_numbers(build, make_pool):
+    pool = make_pool(size=2, ready=False)
+    numbers = (
+        "room for 2 envs, but the config has 9: 2 runners of 3 for training and 1 runners of 3"
+    )
+    with pytest.raises(ConfigError, match=numbers):
+        configure(evaluated(small(runners=2, envs=3)), stub.Client, pool=pool)
+    with pytest.raises(ConfigError, match="config has 3"):
+        build(configure(small(), stub.Client, pool=pool).env_runners(num_envs_per_env_runner=3))
 
 
 def test_a_dead_runner_is_restarted_and_a_dead_pool_is_not_retried(build, make_pool):
@@ -228,7 +240,7 @@ RESTORE = """
             print(error)
         alone.stop()
     with local_ray(num_cpus=4, log_to_driver=False), Pool(stub.backend("."), name="sim") as pool:
-        configure(PPOConfig(), stub.Client, pool=pool)
+        configure(PPOConfig().env_runners(num_env_runners=1), stub.Client, pool=pool)
         resumed = Algorithm.from_checkpoint(sys.argv[1])
         print("resumed", resumed.train()["training_iteration"], pool.status().leases)
         tree = psutil.Process().children(recursive=True)

@@ -18,10 +18,14 @@ def small(config=None, *, runners=0, envs=1, **training):
     )
 
 
+def _by_agent(episode):
+    return episode.agent_episodes.values() if hasattr(episode, "agent_episodes") else [episode]
+
+
 def transitions(episodes, padding=0):
     """How many there are, and how many were invented. A real step changes the observation."""
     total = invented = 0
-    for episode in episodes:
+    for episode in (own for each in episodes for own in _by_agent(each)):
         observations, infos = episode.get_observations(), episode.get_infos()
         for t in range(len(episode) - padding):
             repeated = np.array_equal(observations[t], observations[t + 1])
@@ -37,7 +41,7 @@ class LearnerSpy(ConnectorV2):
         # PPO has added one masked step to each chunk by now, for its value function.
         LearnerSpy.counted += transitions(episodes, padding=1)
         LearnerSpy.rewards.update(
-            float(r) for episode in episodes for r in episode.get_rewards()[:-1]
+            float(r) for each in episodes for own in _by_agent(each) for r in own.get_rewards()[:-1]
         )
         return batch
 

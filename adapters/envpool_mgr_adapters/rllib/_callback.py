@@ -5,15 +5,19 @@ Checkpoints name this module and its class, so neither may move.
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from envpool_mgr import FAULT_KEY
 from envpool_mgr.extend import FAULT_KINDS
 from envpool_mgr_adapters.rllib import _registry
+from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY
 
 _KEY = "envpool"
 
@@ -29,6 +33,7 @@ class FaultCallback(RLlibCallback):
     """
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+        _registry.check_room(algorithm.config)
         _registry.keep_spaces(algorithm)
 
     def on_episode_end(
@@ -47,9 +52,10 @@ class FaultCallback(RLlibCallback):
         window = math.ceil(
             config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)
         )
+        length = episode.env_t if isinstance(episode, MultiAgentEpisode) else episode.t
         total = sum(chunk.get_return() for chunk in chunks)
         metrics_logger.log_value((_KEY, "episode_return_mean"), total, window=max(1, window))
-        metrics_logger.log_value((_KEY, "episode_len_mean"), episode.t, window=max(1, window))
+        metrics_logger.log_value((_KEY, "episode_len_mean"), length, window=max(1, window))
 
     def on_sample_end(self, *, samples: Any, metrics_logger: Any = None, **kwargs: Any) -> None:
         kinds = [kind for chunk in samples if (kind := _fault_of(chunk))]
@@ -67,17 +73,40 @@ class FaultCallback(RLlibCallback):
         ]
 
 
-def _fault_of(chunk: SingleAgentEpisode) -> str | None:
-    kind = chunk.get_infos(-1).get(FAULT_KEY) if chunk.is_done else None
-    return None if kind is None else str(kind)
+def _fault_info(chunk: Any) -> Mapping[str, Any]:
+    """The info of its last step, if that met a fault."""
+    parts = chunk.agent_episodes.values() if isinstance(chunk, MultiAgentEpisode) else [chunk]
+    infos = (part.get_infos(-1) or {} for part in parts if part.is_done)
+    return next((info for info in infos if FAULT_KEY in info), {})
 
 
-def _was_cut(chunk: SingleAgentEpisode) -> bool:
+def _fault_of(chunk: Any) -> str | None:
+    return str(info[FAULT_KEY]) if (info := _fault_info(chunk)) else None
+
+
+def _was_cut(chunk: Any) -> bool:
     # A penalised step is terminated, and real.
-    return not chunk.is_terminated and _fault_of(chunk) is not None
+    info, is_single = _fault_info(chunk), isinstance(chunk, SingleAgentEpisode)
+    return bool(info) and not (chunk.is_terminated if is_single else PENALISED_KEY in info)
 
 
-def _without_last_step(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
+def _without_agents_last_steps(chunk: MultiAgentEpisode) -> MultiAgentEpisode:
+    # Its own slicing loses infos and flags, and fails on agents that take turns.
+    shorter = copy.copy(chunk)
+    shorter.env_t, shorter.is_terminated, shorter.is_truncated = chunk.env_t - 1, False, True
+    shorter.agent_episodes, shorter.env_t_to_agent_t = {}, copy.deepcopy(chunk.env_t_to_agent_t)
+    for agent, own in chunk.agent_episodes.items():
+        if not _fault_info(own):
+            shorter.agent_episodes[agent] = own
+        elif len(own) > 1:
+            shorter.agent_episodes[agent] = _without_last_step(own)
+        shorter.env_t_to_agent_t[agent].pop()
+    return shorter
+
+
+def _without_last_step(chunk: Any) -> Any:
+    if isinstance(chunk, MultiAgentEpisode):
+        return _without_agents_last_steps(chunk)
     shorter = chunk[: len(chunk) - 1]
     # Slicing clears both.
     shorter.is_truncated = True

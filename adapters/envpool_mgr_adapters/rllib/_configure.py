@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from envpool_mgr import ConfigError
 from envpool_mgr.extend import EnvOptions, EnvPlan, Factory
 from envpool_mgr_adapters.rllib import _registry
-from envpool_mgr_adapters.rllib._runner import GuardedRunner, with_callback
+from envpool_mgr_adapters.rllib._runner import GuardedMultiAgentRunner, GuardedRunner, with_callback
+from envpool_mgr_adapters.rllib._size import check_size
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,17 +26,21 @@ _LEAST_ENVS = 8
 def configure(config: Config, factory: Factory, **options: Unpack[EnvOptions]) -> Config:
     """Makes `config` train on `ResilientEnv(factory, **options)`, and returns it.
 
+    A factory with a parameter named `env_config` or `config` is given the config's `env_config`.
+    Set the config's runners, evaluation and agents first.
+
     It registers the env, adds `FaultCallback` before the config's own callbacks, makes the env's
     errors raise from `train()`, and lengthens the sampling time-outs to cover a recovery. It starts
-    nothing. Raises `ConfigError` for a wrong option, or a config that it cannot guard.
+    nothing. Raises `ConfigError` for a wrong option, too small a pool, or the old API stack.
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"config must be an AlgorithmConfig, as PPOConfig() is; got {config!r}.")
-    if not config.enable_env_runner_and_connector_v2 or config.is_multi_agent:
-        raise ConfigError("config must be for a single agent, on RLlib's new API stack.")
-    plan = EnvPlan(factory, options)
-    runner = _guarded(config)
-    _registry.register(config, plan)
+    if not config.enable_env_runner_and_connector_v2:
+        raise ConfigError("config must be on RLlib's new API stack.")
+    creator = _registry.Creator(factory, options, multi_agent=config.is_multi_agent)
+    plan, runner = creator.plan, _guarded(config)
+    check_size(config, plan.pool)
+    _registry.register(config, creator)
     config.callbacks(with_callback(config.callbacks_class))
     config.env_runners(env_runner_cls=runner)
 
@@ -53,13 +59,13 @@ def _guarded(config: AlgorithmConfig) -> Any:
         from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
         theirs = OfflineSingleAgentEnvRunner
-    if theirs is None or theirs is SingleAgentEnvRunner:
-        return GuardedRunner
-    if not issubclass(theirs, SingleAgentEnvRunner):
-        raise ConfigError(f"env_runner_cls must derive from SingleAgentEnvRunner; got {theirs!r}.")
-    if issubclass(theirs, GuardedRunner):
-        return theirs
-    return type(theirs.__name__, (GuardedRunner, theirs), {})
+    stock: type = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+    ours: type = GuardedMultiAgentRunner if config.is_multi_agent else GuardedRunner
+    if theirs in (None, stock, GuardedRunner):
+        return ours
+    if not issubclass(theirs, stock):
+        raise ConfigError(f"env_runner_cls must derive from {stock.__name__}; got {theirs!r}.")
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (ours, theirs), {})
 
 
 def _allowance(config: AlgorithmConfig, plan: EnvPlan) -> float:

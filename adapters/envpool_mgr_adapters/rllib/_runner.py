@@ -10,16 +10,21 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import gymnasium as gym
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
 
 from envpool_mgr.extend import dump_error, load_error
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._callback import FaultCallback
+
+if TYPE_CHECKING:
+    _Base = SingleAgentEnvRunner
+else:
+    _Base = object
 
 
 def with_callback(callbacks: Any) -> list[Any]:
@@ -45,21 +50,7 @@ class _Raising(dict[Any, Any]):
     copy = get = items = keys = values = _raise
 
 
-class _Watched(gym.vector.VectorWrapper):
-    def __init__(self, env: Any, watch: Callable[[], contextlib.AbstractContextManager[None]]):
-        super().__init__(env)
-        self._watch = watch
-
-    def reset(self, **kwargs: Any) -> Any:
-        with self._watch():
-            return self.env.reset(**kwargs)
-
-    def step(self, actions: Any) -> Any:
-        with self._watch():
-            return self.env.step(actions)
-
-
-class GuardedRunner(SingleAgentEnvRunner):
+class _Guard(_Base):
     """Once its env has raised, every `sample` raises the same."""
 
     _env_error: Exception | None = None
@@ -80,12 +71,15 @@ class GuardedRunner(SingleAgentEnvRunner):
         config: Any = self.config
         named = config.env
         config.env = _registry.stand_in_for_env(config) or named
+        if str(config.env).startswith("unconfigured-"):
+            config.disable_env_checking = True  # the check would reset it
         try:
             with self._watching():
                 super().make_env()
         finally:
             config.env = named
-        self.env = _Watched(self.env, self._watching)
+        for name in ("reset", "step"):
+            setattr(self.env, name, self._watching()(getattr(self.env, name)))
 
     def get_spaces(self) -> Any:
         self._raise_env_error()
@@ -101,7 +95,7 @@ class GuardedRunner(SingleAgentEnvRunner):
         return self._raise_env_error()  # and not the bare RuntimeError that RLlib makes of it
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        def guarded(runner: GuardedRunner, *args: Any, **kwargs: Any) -> Any:
+        def guarded(runner: _Guard, *args: Any, **kwargs: Any) -> Any:
             try:
                 return func(runner, *args, **kwargs)
             except Exception:
@@ -127,3 +121,11 @@ class GuardedRunner(SingleAgentEnvRunner):
         except Exception as error:
             self._env_error = error
             raise
+
+
+class GuardedRunner(_Guard, SingleAgentEnvRunner):
+    pass
+
+
+class GuardedMultiAgentRunner(_Guard, MultiAgentEnvRunner):  # type: ignore[misc]
+    pass

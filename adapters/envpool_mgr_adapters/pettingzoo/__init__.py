@@ -1,0 +1,59 @@
+"""PettingZoo's parallel envs behind the guard. It needs the `pettingzoo` extra."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from envpool_mgr import Fault
+from envpool_mgr.extend import EnvOptions, EnvPlan, Factory, GuardedAgents, needs_extra
+
+with needs_extra("pettingzoo"):
+    from pettingzoo import ParallelEnv
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["ResilientParallelEnv"]
+
+
+class ResilientParallelEnv(ParallelEnv):  # type: ignore[misc]
+    """As `ResilientEnv`, with its options. A fault truncates every agent, and marks each info."""
+
+    def __init__(self, factory: Factory, **options: Unpack[EnvOptions]) -> None:
+        self._guard = GuardedAgents(EnvPlan(factory, options, multi_agent=True))
+        env: Any = self._guard.env
+        self.observation_spaces = dict(env.observation_space.spaces)
+        self.action_spaces = dict(env.action_space.spaces)
+        self.possible_agents = list(self.observation_spaces)
+        self.metadata, self.render_mode = env.metadata, env.render_mode
+        self.agents: list[Any] = []
+
+    @property
+    def last_fault(self) -> Fault | None:
+        return self._guard.env.last_fault
+
+    def observation_space(self, agent: Any) -> Any:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: Any) -> Any:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self._guard.reset(seed, options)
+        self.agents = self._guard.agents
+        return result
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        result = self._guard.step(actions)
+        del result[2]["__all__"], result[3]["__all__"]
+        self.agents = self._guard.agents
+        return result
+
+    def render(self) -> Any:
+        return self._guard.env.render()
+
+    def state(self) -> Any:
+        return self._guard.env.get_wrapper_attr("state")()
+
+    def close(self) -> None:
+        self._guard.env.close()

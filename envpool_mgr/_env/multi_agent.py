@@ -1,0 +1,57 @@
+"""The guard of a multi-agent env, in its wrapper's process."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from envpool_mgr._env.agents import ALL
+from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.faults import FAULT_KEY
+from envpool_mgr._env.options import EnvPlan
+
+ByAgent = dict[Any, Any]
+
+
+class GuardedAgents:
+    """What an adapter builds its own multi-agent env on. A fault ends all agents together.
+
+    Attributes:
+        env: The `ResilientEnv`, whose spaces are by agent.
+        agents: The inner env's `agents`, or none after a fault.
+    """
+
+    def __init__(self, plan: EnvPlan) -> None:
+        self.env = ResilientEnv(plan)
+        self.agents: list[Any] = []
+        # Of each agent that is not done. In a game of turns it may be many steps old.
+        self._last: ByAgent = {}
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[ByAgent, ByAgent]:
+        observations, rest = self.env.reset(seed=seed, options=options)
+        self.agents, self._last = rest["agents"], copy.deepcopy(dict(observations))
+        return observations, rest["infos"]
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        """The flags have `"__all__"` too."""
+        observations, reward, terminated, truncated, rest = self.env.step(actions)
+        if FAULT_KEY in rest:
+            last, self._last, self.agents = self._last, {}, []
+            return (
+                last,
+                dict.fromkeys(last, reward),
+                dict.fromkeys([*last, ALL], terminated),
+                dict.fromkeys([*last, ALL], truncated),
+                {agent: dict(rest) for agent in last},
+            )
+        self.agents = rest["agents"]
+        self._last.update(copy.deepcopy(observations))
+        for flags in (rest["terminated"], rest["truncated"]):
+            self._last = {agent: seen for agent, seen in self._last.items() if not flags.get(agent)}
+        return (
+            observations,
+            rest["rewards"],
+            {**rest["terminated"], ALL: terminated},
+            {**rest["truncated"], ALL: truncated},
+            rest["infos"],
+        )

@@ -1,0 +1,43 @@
+import psutil
+import pytest
+
+from envpool_mgr_adapters.ray import RayPool, local_ray
+from tests.support import is_alive, stub, until
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """Gives a function that adds a node to a Ray on this machine. Its head has no `sim`."""
+    before = set(psutil.Process().children(recursive=True))
+    with local_ray(num_cpus=4, _system_config={"health_check_period_ms": 500}):
+        import ray
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(shutdown_at_exit=False)
+        cluster.head_node = ray._private.worker._global_node
+        yield cluster
+        started = set(psutil.Process().children(recursive=True)) - before
+        for node in list(cluster.worker_nodes):
+            cluster.remove_node(node)
+    until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)
+
+
+@pytest.fixture
+def make_ray_pool(ray, tmp_path):
+    pools = []
+
+    def make(backend=None, **options):
+        options = {"probe_interval": 0.2, "log_dir": tmp_path / "logs", **options}
+        pools.append(RayPool(backend or stub.backend(tmp_path), **options))
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        pool.shutdown()
+    until(lambda: not servers_in(tmp_path), what=lambda: f"left: {servers_in(tmp_path)}")
+
+
+def servers_in(folder):
+    """The ids of the stand-in simulators that a test has started."""
+    found = psutil.process_iter(["cmdline"])
+    return {p.pid for p in found if str(folder) in (p.info["cmdline"] or ()) and is_alive(p.pid)}

@@ -1,0 +1,168 @@
+"""`RayPool` on a real Ray cluster of several nodes."""
+
+import os
+import pickle
+import signal
+
+import psutil
+import pytest
+
+pytest.importorskip("ray.rllib")
+
+import ray as real_ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from envpool_mgr import Attached, BlockingServicePool, Command, ConfigError, PoolUnavailable
+from envpool_mgr.testing import FaultInjector
+from envpool_mgr_adapters.ray import RayPool
+from envpool_mgr_adapters.rllib import configure
+from tests.adapters.cluster.conftest import servers_in
+from tests.support import is_alive, output_of, scrape, services, slot_of, stub, until
+from tests.support.training import LearnerSpy, small
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def nodes(ray):
+    return [ray.add_node(num_cpus=1, num_gpus=2, resources={"sim": 2}) for _ in range(2)]
+
+
+class Holder:
+    def lease(self, pool):
+        self.held = pool.lease(timeout=60)
+        return os.getpid(), self.held.slot
+
+
+def holder_on(node):
+    there = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
+    return real_ray.remote(Holder).options(scheduling_strategy=there).remote()
+
+
+def kill_coordinator(name="pool"):
+    actor = real_ray.get_actor(f"pool {name}", "envpool-mgr")
+    os.kill(real_ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+
+
+def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
+    backend = stub.backend(tmp_path, "{gpu}", gpus=1)
+    pool = make_ray_pool(backend, size=4, num_gpus=1, resources={"sim": 1}, lease_timeout=4)
+    pool.wait_ready(200)
+    slots = pool.status().slots
+    devices = {(slot.node, psutil.Process(slot.pid).cmdline()[-1]) for slot in slots}
+    assert devices == {(node.node_id, gpu) for node in nodes for gpu in "01"}
+    assert {slot.endpoint.host for slot in slots} == {real_ray.nodes()[0]["NodeManagerAddress"]}
+
+    holders = [holder_on(node) for node in reversed(nodes)]
+    (dead, first), (frozen, second) = (real_ray.get(h.lease.remote(pool)) for h in holders)
+    assert [slots[first].node, slots[second].node] == [node.node_id for node in reversed(nodes)]
+    assert scrape(pool.serve_metrics())("leases") == 2
+    os.kill(dead, signal.SIGKILL)
+    os.kill(frozen, signal.SIGSTOP)
+    until(lambda: pool.status().leases == 0)
+    os.kill(frozen, signal.SIGKILL)
+    assert (slot_of(pool, first).generation, slot_of(pool, second).restarts["holder_silent"]) == (
+        1,
+        1,
+    )
+
+
+def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
+    pool = make_ray_pool(resources={"sim": 3})
+    words = "no node has sim=3 (the most on any node: sim=2)"
+    assert words in caplog.text
+    until(lambda: words in pool.status().summary)
+    with pytest.raises(PoolUnavailable, match="no node has sim=3"):
+        pool.lease(timeout=0.1)
+
+
+def test_wrong_options_and_commands_are_named(make_ray_pool):
+    with pytest.raises(ConfigError, match="num_gpus"):
+        make_ray_pool(num_gpus=1.5)
+    with pytest.raises(ConfigError, match="size"):
+        make_ray_pool(size=0, name="empty")
+    with pytest.raises(PoolUnavailable, match="Cannot run 'no-such-simulator'"):
+        make_ray_pool(Command("no-such-simulator", probe=stub.ask)).wait_ready(200)
+    with pytest.raises(ConfigError, match="has a pool named 'pool' already"):
+        make_ray_pool()
+    with pytest.raises(PoolUnavailable, match="It has: 'pool'"):
+        RayPool.connect("other")
+
+
+DRIVER = """
+    import sys, ray
+    from envpool_mgr_adapters.ray import RayPool
+    from tests.support import stub
+
+    ray.init(address=sys.argv[1])
+    kept = RayPool(stub.backend(sys.argv[2]), name="kept", detached=True)
+    passing = RayPool(stub.backend(sys.argv[2]), name="passing")
+    print("servers", *(stub.ask(pool.lease().endpoint) for pool in (kept, passing)))
+    import os; os._exit(0)
+"""
+
+
+def test_only_a_detached_pool_outlives_its_driver(ray, tmp_path):
+    output = output_of(tmp_path, DRIVER, ray.address, tmp_path, timeout=300)
+    kept, passing = map(int, output.partition("servers")[2].split()[:2])
+    until(lambda: not is_alive(passing), timeout=120)
+    pool = pickle.loads(pickle.dumps(RayPool.connect("kept")))
+    with pool.lease() as lease:
+        assert stub.ask(lease.endpoint) == kept
+    pool.shutdown()
+    assert not is_alive(kept)
+    with pytest.raises(PoolUnavailable, match="is closed"):
+        pool.lease()
+
+
+def test_services_wait_out_a_restart_of_the_coordinator(make_ray_pool, tmp_path):
+    with services.running(tmp_path) as (_, url):
+        pool = make_ray_pool(Attached([url], probe=lambda at: True), capacity=4)
+        with BlockingServicePool(pool) as client, pool.lease() as lease:
+            assert client.get("/").ok
+            kill_coordinator()
+            assert lease.wait_lost(120)
+            assert client.get("/").ok
+
+
+def test_ppo_goes_on_after_the_loss_of_a_node_a_runner_and_the_coordinator(
+    ray, nodes, make_ray_pool, build, tmp_path
+):
+    doomed = ray.add_node(num_cpus=0, resources={"rig": 3})
+    pool = make_ray_pool(size=3, resources={"rig": 1})
+    config = configure(LearnerSpy.on(small(runners=2)), stub.Client, pool=pool, step_timeout=10)
+    algorithm = build(config.fault_tolerance(delay_between_env_runner_restarts_s=0))
+
+    def train_until(condition):
+        def step():
+            result = algorithm.train()
+            is_whole = result["fault_tolerance"]["num_healthy_workers"] == 2
+            return is_whole and pool.status().leases == 2 and condition(result)
+
+        until(step, timeout=300)
+
+    def faults(result):
+        return result["env_runners"]["envpool"]["faults_lifetime"]
+
+    train_until(lambda result: pool.status().ready == 3)
+    FaultInjector(pool).kill()
+    train_until(lambda result: pool.status().restarts == 1)
+
+    heir = ray.add_node(num_cpus=0, resources={"rig": 3})
+    ray.remove_node(doomed, allow_graceful=False)
+    train_until(lambda result: {slot.node for slot in pool.status().slots} == {heir.node_id})
+
+    os.kill(
+        algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid())[-1], signal.SIGKILL
+    )
+    train_until(lambda result: result["fault_tolerance"]["num_remote_worker_restarts"] == 1)
+
+    before, old = pool.status(), servers_in(tmp_path)
+    kill_coordinator()
+    train_until(lambda result: pool.status().started_at > before.started_at and faults(result))
+    pool.wait_ready(120)
+    assert servers_in(tmp_path) == {slot.pid for slot in pool.status().slots}
+    assert not old & servers_in(tmp_path)
+    assert LearnerSpy.counted[0] > LearnerSpy.counted[1] == 0
+    algorithm.stop()
+    until(lambda: pool.status().leases == 0)

@@ -1,0 +1,37 @@
+"""The real PettingZoo, on real server processes."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+pytest.importorskip("pettingzoo")
+
+from pettingzoo.test import parallel_api_test
+
+from envpool_mgr import FAULT_KEY, ConfigError
+from envpool_mgr.testing import FaultInjector
+from envpool_mgr_adapters.pettingzoo import ResilientParallelEnv
+from tests.support.agents import Trio
+
+
+def test_a_fault_truncates_every_agent_that_is_left(make_pool):
+    pool = make_pool(size=2)
+    env = ResilientParallelEnv(lambda at: Trio(at, rate=0), pool=pool, tick="frame")
+    with contextlib.closing(env):
+        parallel_api_test(env, num_cycles=20)
+        env.reset(seed=0)
+        for _ in range(4):
+            before = env.step(dict.fromkeys(env.agents, 0))[0]
+        FaultInjector(pool).kill()
+        observations, rewards, terminated, truncated, infos = env.step({"a": 0, "b": 0})
+        assert np.array_equal(observations["b"], before["b"])
+        assert (rewards, terminated) == ({"a": 0, "b": 0}, {"a": False, "b": False})
+        assert (truncated, env.agents) == ({"a": True, "b": True}, [])
+        assert infos["a"] == infos["b"] == {FAULT_KEY: "crash"}
+        assert list(env.reset()[0]) == env.agents == ["a", "b", "brief"]
+
+
+def test_the_single_agent_wrapper_says_what_to_use(make_pool, make_env):
+    with pytest.raises(ConfigError, match="ResilientParallelEnv"):
+        make_env(Trio, pool=make_pool())

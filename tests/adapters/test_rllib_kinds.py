@@ -1,0 +1,107 @@
+"""Each kind of RLlib training, under faults."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+pytest.importorskip("ray.rllib")
+
+from ray import tune
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+
+from envpool_mgr_adapters.rllib import configure
+from tests.support import agents, stub, until
+from tests.support.training import LearnerSpy, UsersCallback, small, transitions
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+OPTIONS = {"step_timeout": 2, "fault_budget": None}
+
+
+def train_through_faults(algorithm):
+    for _ in range(60):
+        result = algorithm.train()
+        ours = result.get("env_runners", {}).get("envpool", {})
+        if ours.get("faults_lifetime", 0) >= 4 and "learners" in result:
+            assert result["fault_tolerance"]["num_remote_worker_restarts"] == 0
+            return result
+    raise AssertionError("it met too few faults")
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "async"])
+def test_ppo(build, make_pool, kind):
+    config, pool = LearnerSpy.on(small(runners=1, envs=2)), make_pool(size=3)
+    if kind == "async":
+        config.env_runners(gym_env_vectorize_mode="async")
+    else:
+        config.rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4})
+    algorithm = build(configure(config, stub.Saboteur, pool=pool, **OPTIONS))
+    assert train_through_faults(algorithm)["env_runners"]["envpool"]["episode_return_mean"] == 10
+    assert LearnerSpy.counted[0] > LearnerSpy.counted[1] == 0
+    algorithm.stop()
+    until(lambda: pool.status().leases == 0)
+
+
+def test_appo(build, make_pool):
+    config = small(APPOConfig(), runners=1).callbacks(UsersCallback)
+    config.reporting(min_time_s_per_iteration=1).env_runners(rollout_fragment_length=25)
+    algorithm = build(configure(config, stub.Saboteur, pool=make_pool(size=2), **OPTIONS))
+    sampled = train_through_faults(algorithm)["env_runners"]
+    assert (sampled["invented_seen"], sampled["envpool"]["episode_return_mean"]) == (0, 10)
+
+
+def test_sac(build, make_pool):
+    def continuous(endpoint):
+        env = stub.Saboteur(endpoint, rate=0.04)
+        env.action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+        return env
+
+    config = small(SACConfig(), train_batch_size_per_learner=16)
+    config.training(num_steps_sampled_before_learning_starts=50, n_step=3)
+    config.env_runners(rollout_fragment_length=5).reporting(min_time_s_per_iteration=0)
+    algorithm = build(configure(config, continuous, pool=make_pool(size=2), **OPTIONS))
+    train_through_faults(algorithm)
+    total, invented = transitions(algorithm.local_replay_buffer.episodes)
+    assert total > invented == 0
+
+
+def with_agents(config):
+    return config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
+
+
+@pytest.mark.parametrize(("factory", "whole"), [(agents.Trio, 23), (agents.taking_turns, 10)])
+def test_many_agents(build, make_pool, factory, whole):
+    config = with_agents(LearnerSpy.on(small(runners=1, envs=2)))
+    algorithm = build(configure(config, factory, pool=make_pool(size=3), **OPTIONS))
+    ours = train_through_faults(algorithm)["env_runners"]["envpool"]
+    assert ours["episode_len_mean"] == 10
+    assert whole - 2 <= ours["episode_return_mean"] <= whole  # RLlib drops some hanging rewards
+    assert LearnerSpy.counted[0] > LearnerSpy.counted[1] == 0
+
+
+def test_a_penalty_reaches_every_agent(build, make_pool):
+    config, options = with_agents(LearnerSpy.on(small())), {**OPTIONS, "penalty": lambda _: -5}
+    train_through_faults(build(configure(config, agents.Trio, pool=make_pool(size=2), **options)))
+    assert LearnerSpy.rewards == {1, -5}
+
+
+def test_two_tune_trials_share_a_pool_and_each_factory_gets_its_env_config(
+    ray, make_pool, tmp_path
+):
+    def factory(endpoint, env_config):
+        env = stub.Saboteur(endpoint, rate=0.04)
+        env.length = env_config["length"]
+        return env
+
+    pool = make_pool(size=3)
+    config = configure(small(), factory, pool=pool, **OPTIONS)
+    config.environment(env_config={"length": tune.grid_search([4, 6])})
+    run = tune.RunConfig(storage_path=tmp_path, stop={"training_iteration": 3}, verbose=0)
+    results = tune.Tuner("PPO", param_space=config, run_config=run).fit()
+    ours = [result.metrics["env_runners"]["envpool"] for result in results]
+    assert sorted(each["episode_return_mean"] for each in ours) == [4, 6]
+    assert (
+        sum(each["faults_lifetime"] for each in ours) == pool.status().counts.episodes["fault"] > 0
+    )
+    until(lambda: pool.status().leases == 0)
