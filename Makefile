@@ -6,11 +6,13 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
 NEWEST := $(VENV)/newest-gymnasium
+# The last verifiers with the classic API has a venv of its own.
+CLASSIC := $(VENV)/classic-verifiers
+PYTEST := -m pytest -q -n 3 --dist loadfile
 # What `make quick` runs, in about two minutes.
-QUICK := tests/core tests/backends tests/pool tests/observe tests/env/test_faults.py \
-	tests/env/test_lane.py tests/env/test_reset.py
+QUICK := tests/core tests/backends tests/config tests/pool tests/observe tests/env
 
-.PHONY: demo sumo-demo carla-demo test quick lint soak scale bench-services proto constraints
+.PHONY: demo sumo-demo carla-demo crystal-demo test quick lint bench soak scale bench-services proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
@@ -21,18 +23,26 @@ sumo-demo: $(VENV)/.dev
 carla-demo: $(VENV)/.dev
 	$(BIN)/python examples/carla_training.py
 
-test: lint $(NEWEST)
-	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python -m pytest -q tests/env tests/rpc
-	$(BIN)/python -m pytest -q
+crystal-demo: $(VENV)/.dev
+	$(BIN)/python examples/crystal_relaxation/run.py
+
+test: lint $(NEWEST) $(CLASSIC)/.done
+	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python $(PYTEST) tests/env tests/rpc
+	$(CLASSIC)/bin/python -m pytest -q tests/adapters/verifiers/test_classic.py
+	$(BIN)/python $(PYTEST)
 
 quick: lint
-	$(BIN)/python -m pytest -q -m "not slow" $(QUICK)
+	$(BIN)/python $(PYTEST) -m "not slow" $(QUICK)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.headline --chart docs/headline.png
 
 soak scale: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$@
@@ -57,8 +67,13 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python $(INSTALL) $(PINS) -e '.[rllib,sumo,dev]'
+	$(BIN)/python $(INSTALL) $(PINS) -e '.[dev]'
 	touch $@ $(VENV)/.demo
+
+$(CLASSIC)/.done: pyproject.toml
+	$(PYTHON) -m venv $(CLASSIC)
+	$(CLASSIC)/bin/python $(INSTALL) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
+	touch $@
 
 $(NEWEST): | $(BIN)/python
 	$(BIN)/python $(INSTALL) --no-deps --target $@ gymnasium

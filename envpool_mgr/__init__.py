@@ -24,6 +24,7 @@ from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import Pool
 
 if TYPE_CHECKING:
+    from envpool_mgr._evaluation import Episode, Evaluation, evaluate, read_evaluation
     from envpool_mgr._rpc import GrpcEnv, GrpcProbe, GrpcServer, RemoteEnvError
     from envpool_mgr._services import (
         BlockingServicePool,
@@ -42,6 +43,8 @@ __all__ = [
     "ConfigError",
     "Endpoint",
     "EnvPoolError",
+    "Episode",
+    "Evaluation",
     "Fault",
     "FaultBudgetExceeded",
     "Gateway",
@@ -65,6 +68,8 @@ __all__ = [
     "StickyServer",
     "StreamedReply",
     "TcpProbe",
+    "evaluate",
+    "read_evaluation",
     "read_incidents",
 ]
 
@@ -73,5 +78,7 @@ def __getattr__(name: str) -> Any:
     # gRPC and aiohttp are loaded on first use: every env's process imports this package.
     if name in __all__:
         part = "_rpc" if name.startswith(("Grpc", "Remote")) else "_services"
+        if name in ("Episode", "Evaluation", "evaluate", "read_evaluation"):
+            part = "_evaluation"
         return getattr(importlib.import_module(f"{__name__}.{part}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,6 +9,10 @@ from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_a
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.probes import Probe
 from envpool_mgr._backends.process import Exit, Log, Process, this_machine
+from envpool_mgr._config import read_pool
+from envpool_mgr._doctor import check_machine
+from envpool_mgr._doctor.findings import Finding
+from envpool_mgr._doctor.machine import reach as check_reach
 from envpool_mgr._env.deadlines import Deadlines, current_deadlines
 from envpool_mgr._env.group import EnvGroup
 from envpool_mgr._env.multi_agent import GuardedAgents
@@ -37,6 +41,7 @@ __all__ = [
     "Factory",
     "FaultKind",
     "FaultRule",
+    "Finding",
     "GuardedAgents",
     "Instance",
     "Launch",
@@ -49,6 +54,8 @@ __all__ = [
     "StartFailed",
     "Switchboard",
     "check_exposure",
+    "check_machine",
+    "check_reach",
     "count",
     "current_deadlines",
     "describe_error",
@@ -60,6 +67,7 @@ __all__ = [
     "load_error",
     "needs_extra",
     "pickled",
+    "read_pool",
     "resolve",
     "seconds",
     "this_machine",

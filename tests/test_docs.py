@@ -1,12 +1,21 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import re
+import shlex
 
 import pytest
+import typer
 
+from envpool_mgr import Command, Pool, ServicePool, evaluate
+from envpool_mgr._cli import app
+from envpool_mgr._config import read_pools
+from envpool_mgr.extend import EnvOptions
 from tests.support import ROOT, output_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted(
+    page for where in ("*.md", "docs/*.md", "examples/*.md") for page in ROOT.glob(where)
+)
 EXAMPLES = {
     f"{page.stem}-{number}": source
     for page in PAGES
@@ -25,5 +34,37 @@ def test_the_example_runs(tmp_path, name):
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_each_command_line_parses_and_each_pool_file_reads(tmp_path):
+    text, commands = (
+        "".join(page.read_text() for page in PAGES),
+        typer.main.get_command(app).commands,
+    )
+    lines, files = (
+        re.findall(r"^envpool-mgr (.*)", text, re.M),
+        re.findall(r"```toml(.*?)```", text, re.S),
+    )
+    assert lines
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        commands[name].make_context(name, arguments)
+    for source in files:
+        (tmp_path / "pool.toml").write_text(source)
+        assert all(config.backend() for config in read_pools(tmp_path / "pool.toml", Pool))
+
+
+def test_the_reference_has_every_option_with_its_default():
+    listed = {}
+    for section in (ROOT / "docs/options.md").read_text().split("\n## ")[1:]:
+        rows = re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.M)
+        for names, defaults in rows:
+            listed |= {(section.split()[0].lower(), n): defaults for n in re.findall(r"\w+", names)}
+    assert {name for section, name in listed if section == "the"} == set(EnvOptions.__annotations__)
+    for owner in (Pool, Command, ServicePool, evaluate):
+        for name, parameter in inspect.signature(owner).parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                shown, default = listed[owner.__name__.lower(), name], parameter.default
+                if type(default) in (int, float) and not name.endswith("_bytes"):
+                    assert f"{default:,}".removesuffix(".0") in shown.split(", "), name

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.cli.walkthrough import walk_through
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -15,7 +16,7 @@ SOURCES = ["envpool_mgr", "adapters", "pyproject.toml", "README.md", "LICENSE", 
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_base_install_passes_the_drill(tmp_path, source):
+def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
     env = {**os.environ, "PYTHONPATH": "", "TMPDIR": str(tmp_path)}
 
     def run(*argv, cwd=tmp_path, check=True):
@@ -40,8 +41,12 @@ def test_the_base_install_passes_the_drill(tmp_path, source):
     run(python, "-m", "pip", "install", *pins, package)
     shutil.rmtree(copy)
 
-    assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")
-    for extra in ("rllib", "sumo"):
+    if source == "wheel":
+        (tmp_path / "empty").mkdir()
+        walk_through(tmp_path / "empty", python, PYTHONPATH="")
+    else:
+        assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")
+    for extra in ("rllib", "sumo", "sb3", "skyrl", "pettingzoo"):
         missing = run(python, "-c", f"import envpool_mgr_adapters.{extra}", check=False)
         assert f"pip install 'envpool-mgr[{extra}]'" in missing
     [site] = tmp_path.glob("venv/lib/*/site-packages")

@@ -1,23 +1,33 @@
 """The `envpool-mgr` command, with one file for each of its commands."""
 
+import os
 import sys
 
 import typer
 
+from envpool_mgr._cli.doctor import doctor
 from envpool_mgr._cli.drill import drill
+from envpool_mgr._cli.evaluate import evaluate
 from envpool_mgr._cli.gateway import gateway
+from envpool_mgr._cli.incidents import incidents
+from envpool_mgr._cli.init import init
+from envpool_mgr._cli.orders import drain, restart
+from envpool_mgr._cli.serve import serve
 from envpool_mgr._cli.serve_env import serve_env
-from envpool_mgr._cli.text import harmless
-from envpool_mgr._errors import EnvPoolError
+from envpool_mgr._cli.status import status
+from envpool_mgr._cli.text import TRACEBACK_VARIABLE, explained, harmless
 
 app = typer.Typer(
-    help="Keeps reinforcement-learning runs alive when their simulators fail.",
+    help="Keeps reinforcement-learning runs alive when their simulators fail.\n\n"
+    "Example: envpool-mgr init && envpool-mgr serve",
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
-app.command()(drill)
+for command in (init, serve, status, restart, drain, incidents, evaluate, drill, doctor):
+    app.command()(command)
 app.command()(gateway)
 app.command()(serve_env)
 
@@ -25,5 +35,7 @@ app.command()(serve_env)
 def main() -> None:
     try:
         app(prog_name="envpool-mgr")
-    except EnvPoolError as error:
-        sys.exit(f"Error: {harmless(str(error))}")
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        sys.exit(f"Error: {harmless(explained(error))}")

@@ -6,23 +6,26 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from envpool_mgr._cli.serve_env import EnvArgument
+from envpool_mgr._cli.choosing import ConfigOption, chosen_factory
 from envpool_mgr._cli.text import harmless
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY
-from envpool_mgr._errors import describe_error
+from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._pool.pool import Pool
-from envpool_mgr._rpc import GrpcEnv, GrpcServer
+from envpool_mgr._rpc import GrpcServer
 from envpool_mgr.testing import FaultInjector, Injection
 
 _PLAYERS = 2
 _QUIET_SECONDS = 0.7
+# For a step, a reset and a recovery: on our own quick servers, and on those of a file.
+_TIMEOUTS = ((0.5, 2.0, 30.0), (5.0, 60.0, 300.0))
 
 
 class _Player(threading.Thread):
@@ -111,36 +114,67 @@ class _Drill:
 
 
 def drill(
-    env: EnvArgument,
+    env: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ENV]",
+            help="A Gymnasium id or module:factory. With --config it is given the Endpoint, and is "
+            "GrpcEnv by default.",
+        ),
+    ] = None,
+    config: ConfigOption = None,
+    pool_name: Annotated[
+        str | None, typer.Option("--pool", help="Which pool of --config, if it has several.")
+    ] = None,
     faults: Annotated[int, typer.Option(min=1, max=10_000, help="How many to inject.")] = 6,
-    step_timeout: Annotated[float, typer.Option(help="Seconds for one step.")] = 0.5,
-    reset_timeout: Annotated[float, typer.Option(help="Seconds for one reset.")] = 2.0,
+    step_timeout: Annotated[
+        float | None, typer.Option(help="Seconds for one step. Default 0.5, or with --config 5.")
+    ] = None,
+    reset_timeout: Annotated[
+        float | None, typer.Option(help="Seconds for one reset. Default 2, or with --config 60.")
+    ] = None,
     recovery_timeout: Annotated[
-        float, typer.Option(min=0.001, help="Seconds after which a fault was not survived.")
-    ] = 30.0,
+        float | None,
+        typer.Option(
+            min=0.001,
+            help="Seconds after which a fault was not survived. Default 30, or with --config 300.",
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds actions and victims.")] = 0,
 ) -> None:
     """Kill and freeze an env's servers under random play, and report what was survived.
 
-    Exits with 1 unless every fault was. Example: envpool-mgr drill CartPole-v1
+    Exits with 1 unless every fault was.
+
+    Example: envpool-mgr drill CartPole-v1
+
+    Example: envpool-mgr drill my_env:make --config pool.toml
     """
     logging.getLogger("envpool_mgr").addHandler(logging.NullHandler())  # we tell it better
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(harmless(f"Drill: {env} on {_PLAYERS + 1} servers, {_PLAYERS} of them in use."))
+    given, usual = (step_timeout, reset_timeout, recovery_timeout), _TIMEOUTS[config is not None]
+    step_timeout, reset_timeout, recovery_timeout = (
+        default if own is None else own for own, default in zip(given, usual, strict=True)
+    )
     stopping = threading.Event()
     results: list[_Result] = []
-    with Pool(GrpcServer(env), size=_PLAYERS + 1, name="drill", probe_timeout=1) as pool:
+    with _own_pool(env, config, pool_name) as pool:
+        factory = chosen_factory(env if config else None, pool)
+        FaultInjector(pool)  # it refuses attached servers
+        in_use = max(1, min(_PLAYERS, pool.size - 1))
+        name = env or pool.name
+        console.print(harmless(f"Drill: {name} on {pool.size} servers, {in_use} of them in use."))
         pool.wait_ready()
         envs = [
             ResilientEnv(
-                GrpcEnv,
+                factory,
                 pool=pool,
                 step_timeout=step_timeout,
                 reset_timeout=reset_timeout,
                 acquire_timeout=recovery_timeout,
                 fault_budget=None,  # with long episodes, the drill cuts every one
             )
-            for _ in range(_PLAYERS)
+            for _ in range(in_use)
         ]
         players = [_Player(each, seed + index, stopping) for index, each in enumerate(envs)]
         for player in players:
@@ -172,6 +206,16 @@ def drill(
         console.print(harmless(_diagnosis(errors, envs, pool)))
     console.print("PASSED" if passed else "FAILED", style="green" if passed else "red")
     raise typer.Exit(0 if passed else 1)
+
+
+def _own_pool(env: str | None, config: Path | None, name: str | None) -> Pool:
+    """Never a served one, where a run might be under way."""
+    if config is not None:
+        return Pool.from_file(config, name, log_dir=None)  # these are no real incidents
+    if name is not None:
+        raise ConfigError("--pool needs --config: a drill starts servers of its own.")
+    target = str(chosen_factory(env, None))
+    return Pool(GrpcServer(target), size=_PLAYERS + 1, name="drill", probe_timeout=1)
 
 
 def _summary(pool: Pool, results: list[_Result]) -> str:

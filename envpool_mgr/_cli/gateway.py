@@ -15,6 +15,7 @@ from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
 from envpool_mgr._backends.probes import HttpProbe, Probe
 from envpool_mgr._backends.process import Process
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
+from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pool.pool import Pool
@@ -84,8 +85,7 @@ def gateway(
     """
     from envpool_mgr._services import Gateway  # aiohttp would slow the start of every serve-env
 
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("envpool_mgr").setLevel(logging.INFO)
+    log_to_terminal(logging.INFO)
     allow_many_connections()
     token = os.environ.get(TOKEN_VARIABLE)
     check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")

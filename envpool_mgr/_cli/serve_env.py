@@ -9,17 +9,14 @@ import typer
 
 from envpool_mgr._backends.listening import TOKEN_VARIABLE
 from envpool_mgr._cli.serving import wait_for_signal
+from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._env.recipe import make_named
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.server import EnvServer
 
-EnvArgument = Annotated[
-    str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:factory.")
-]
-
 
 def serve_env(
-    env: EnvArgument,
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:factory.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 50051,
     host: Annotated[
         str, typer.Option(help=f"Beyond loopback, set {TOKEN_VARIABLE} too.")
@@ -36,7 +33,7 @@ def serve_env(
 
     Example: envpool-mgr serve-env CartPole-v1 --port 50051
     """
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    log_to_terminal(logging.WARNING)
     sys.path.insert(0, os.getcwd())
     server = EnvServer(
         lambda: make_named(env, **({"render_mode": render_mode} if render_mode else {})),

@@ -8,9 +8,16 @@ from typing import Literal
 from envpool_mgr._core.events import Ticket
 
 Reason = Literal[
-    "exited", "unresponsive", "faulted", "start_failed", "holder_silent", "recycled", "used"
+    "exited",
+    "unresponsive",
+    "faulted",
+    "start_failed",
+    "holder_silent",
+    "recycled",
+    "used",
+    "requested",
 ]
-PLANNED: tuple[Reason, ...] = ("recycled", "used")
+PLANNED: tuple[Reason, ...] = ("recycled", "used", "requested")
 
 
 @dataclass(slots=True)
@@ -65,6 +72,13 @@ class Revoke:
 
 
 @dataclass(slots=True)
+class Reclaim:
+    """Asks for a lease back at the end of its episode."""
+
+    ticket: Ticket
+
+
+@dataclass(slots=True)
 class Reshuffle:
     """Others now wait, or the instances on offer have changed: no lease should be used again."""
 
@@ -90,4 +104,6 @@ class Announce:
     message: str
 
 
-Command = Work | Grant | Refuse | Revoke | Reshuffle | NoteRestart | NoteRecovery | Announce
+Command = (
+    Work | Grant | Refuse | Revoke | Reclaim | Reshuffle | NoteRestart | NoteRecovery | Announce
+)

@@ -115,6 +115,15 @@ class Measured:
 
 
 @dataclass(slots=True)
+class Ordered:
+    """Somebody wants the slot's instance stopped, and a new one unless it is to stay `drained`."""
+
+    slot: int
+    drained: bool
+    force: bool
+
+
+@dataclass(slots=True)
 class Ticked:
     pass
 
@@ -135,6 +144,7 @@ Event = (
     | Failed
     | Exited
     | Measured
+    | Ordered
     | Ticked
     | Closed
 )

@@ -78,9 +78,11 @@ class Ledger:
         return [
             ticket
             for ticket, wish in self._wishes.items()
-            if len(wish.avoid) >= len(self._slots)
+            if wish.avoid
+            and not all(s.drained for s in self._slots)
             and all(
-                s.state == "ready" and (s.index, s.generation) in wish.avoid for s in self._slots
+                s.drained or (s.state == "ready" and (s.index, s.generation) in wish.avoid)
+                for s in self._slots
             )
         ]
 

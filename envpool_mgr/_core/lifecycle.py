@@ -150,7 +150,23 @@ class Lifecycle:
             self._recycling.add(slot)
             self._ledger.review(slot)
             if not slot.leases:
-                self.restart(slot, "recycled", slot.draining)
+                self.restart(slot, "requested" if slot.is_ordered else "recycled", slot.draining)
+
+    def order(self, slot: Slot, *, drained: bool, force: bool) -> None:
+        slot.drained, slot.failures = drained, 0
+        if slot in self._queued:
+            self._queued.remove(slot)
+        detail = f"was {'drained' if drained else 'restarted'} on request"
+        if slot.state in ("queued", "backoff", "stopped"):
+            self._drop_pending(slot)
+            self._stopped(slot)
+        elif slot.leases and not force:
+            slot.draining, slot.is_ordered = detail, True
+            self._ledger.review(slot)
+            for ticket in slot.leases:
+                self._agenda.emit(commands.Reclaim(ticket))
+        elif slot.state != "stopping":
+            self.restart(slot, "requested", detail)
 
     def restart(self, slot: Slot, reason: Reason, detail: str, log_tail: str = "") -> None:
         witnessed = bool(slot.leases) or (slot.doubted and slot.state == "suspect")
@@ -168,7 +184,11 @@ class Lifecycle:
             stable = reason not in ("start_failed", "faulted") and lived >= STABLE_SECONDS
             slot.failures = 1 if stable else slot.failures + 1
             self._went_down(slot, detail, log_tail)
-        self._stop(slot, Stop if reason == "recycled" else Kill, f"slot {slot.index} {detail}")
+        self._stop(
+            slot,
+            Stop if reason in ("recycled", "requested") else Kill,
+            f"slot {slot.index} {detail}",
+        )
         if self._is_hopeless(slot):
             self._give_up("no instance has ever started")
 
@@ -180,7 +200,7 @@ class Lifecycle:
             if slot.state in ("queued", "backoff"):
                 self._drop_pending(slot)
                 self._enter(slot, "stopped")
-            elif slot.state != "stopping":
+            elif slot.state not in ("stopping", "stopped"):
                 self._stop(slot, Stop if slot.state == "ready" else Kill, detail)
 
     def _can_drain(self, slot: Slot) -> bool:
@@ -229,7 +249,11 @@ class Lifecycle:
         self._shortage.came_up(slot)
         self._enter(slot, "ready")
         self.usage_changed(slot)
-        if slot.episodes or self._agenda.now - slot.since >= self._rules.probe_interval:
+        if (
+            slot.draining
+            or slot.episodes
+            or self._agenda.now - slot.since >= self._rules.probe_interval
+        ):
             # Never straight after a start: too low a limit would keep it from every holder.
             self.recycle_if_due(slot)
 
@@ -269,7 +293,7 @@ class Lifecycle:
 
     def _stop(self, slot: Slot, how: type[Work], detail: str) -> None:
         self._agenda.cancel(("start", slot.index))
-        slot.draining = None
+        slot.draining, slot.is_ordered = None, False
         self._enter(slot, "stopping")
         for ticket in list(slot.leases):
             self._ledger.revoke(ticket, detail)
@@ -279,7 +303,9 @@ class Lifecycle:
         failures = slot.failures
         if self._rules.attached and slot.last_reason == "faulted":
             failures += 4  # nothing has been mended, and its probe would let it straight back in
-        if self._ending:
+        if self._ending or slot.drained:
+            self._recycling.discard(slot)
+            self._shortage.excuse(slot)
             self._enter(slot, "stopped")
         elif failures <= 1:
             self._queue(slot)

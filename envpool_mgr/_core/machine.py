@@ -112,6 +112,9 @@ class Machine:
                 if is_unsure:
                     self._expire(holder, "its holder is frozen, or its node is out of reach")
                 self._holder_died(holder)
+            case events.Ordered(index, drained, force):
+                if self.ended is None:
+                    self._lifecycle.order(self.slots[index], drained=drained, force=force)
             case events.Closed():
                 self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
 

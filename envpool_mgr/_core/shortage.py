@@ -43,6 +43,12 @@ class Shortage:
             self._on_probation.add(slot)
             self._agenda.after(("probation", slot), PROBATION_SECONDS, lambda: self._forget(slot))
 
+    def excuse(self, slot: Slot) -> None:
+        """It is down because somebody wants that."""
+        self._agenda.cancel(("probation", slot))
+        if slot in self._down:
+            self._forget(slot)
+
     def silence(self) -> None:
         for key in ("news", "reminder", "grace"):
             self._agenda.cancel(key)

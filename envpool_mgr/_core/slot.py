@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -13,6 +14,7 @@ from envpool_mgr._options import RecycleLimits
 State = Literal["queued", "starting", "ready", "suspect", "stopping", "backoff", "stopped"]
 STATES: tuple[State, ...] = get_args(State)
 REASONS: tuple[Reason, ...] = get_args(Reason)
+_HISTORY = 200
 
 
 @dataclass(eq=False)
@@ -52,6 +54,12 @@ class Slot:
     has_stayers: bool = False
     # Why it will be recycled as soon as its leases are back.
     draining: str | None = None
+    # That is on request, and not for a limit.
+    is_ordered: bool = False
+    # It is to stay stopped, on request.
+    drained: bool = False
+    # When it entered each of its latest states.
+    history: deque[tuple[float, State]] = field(default_factory=lambda: deque(maxlen=_HISTORY))
 
     restarts: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(REASONS, 0))
     _seconds: dict[State, float] = field(default_factory=lambda: dict.fromkeys(STATES, 0.0))
@@ -63,6 +71,7 @@ class Slot:
     def enter(self, state: State, now: float) -> None:
         self._seconds[self.state] += now - self.since
         self.state, self.since = state, now
+        self.history.append((now, state))
 
     def state_seconds(self, now: float) -> dict[State, float]:
         return {**self._seconds, self.state: self._seconds[self.state] + now - self.since}

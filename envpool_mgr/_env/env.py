@@ -333,8 +333,8 @@ def abandon_step(env: ResilientEnv, *, waits: bool) -> None:
         env._forget_if_interrupted()
 
 
-def status_of(env: ResilientEnv) -> PoolStatus:
-    return env._supply.source.status()
+def status_of(env: ResilientEnv, history: bool) -> PoolStatus:
+    return env._supply.source.status(history=history)
 
 
 _LOST = object()

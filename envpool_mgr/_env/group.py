@@ -104,17 +104,23 @@ class EnvGroup:
         """Calls `work` with each env's index, side by side."""
         return self._helpers.run(work, list(range(len(self.envs)) if indices is None else indices))
 
-    def status(self) -> PoolStatus:
+    def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""
         if self._plan.pool is not None:
-            return self._plan.pool.status()
-        parts, counts, recoveries = list(map(status_of, self.envs)), Counts(), Histogram()
+            return self._plan.pool.status(history=history)
+        parts = [status_of(env, history) for env in self.envs]
+        counts, recoveries = Counts(), Histogram()
         for part in parts:
             counts.add(part.counts)
             recoveries.add(part.recovery_durations)
         slots = tuple(dataclasses.replace(p.slots[0], slot=i) for i, p in enumerate(parts))
         return dataclasses.replace(
-            parts[0], slots=slots, counts=counts, recovery_durations=recoveries
+            parts[0],
+            slots=slots,
+            counts=counts,
+            recovery_durations=recoveries,
+            calls_in_flight=sum(part.calls_in_flight for part in parts),
+            incidents=tuple(sorted((i for p in parts for i in p.incidents), key=lambda i: i.time)),
         )
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
+from collections import deque
 from typing import Protocol
 
 from envpool_mgr._core.commands import Reason
@@ -14,7 +15,7 @@ from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._observe.counts import Histogram, Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.log_dir import LogDir
-from envpool_mgr._observe.status import PoolStatus, slot_status
+from envpool_mgr._observe.status import RECENT_INCIDENTS, PoolStatus, slot_status
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.link import link_to, patiently
@@ -42,7 +43,7 @@ class Source(Protocol):
 
     def record(self, incident: Incident) -> None: ...
 
-    def status(self) -> PoolStatus: ...
+    def status(self, *, history: bool = False) -> PoolStatus: ...
 
     def close(self) -> None:
         """Waits, briefly, until all reports have arrived. The source may be used again."""
@@ -89,8 +90,8 @@ class PoolSource:
         with contextlib.suppress(PoolUnavailable):
             link_to(self._info).tell(messages.Record(0, incident))
 
-    def status(self) -> PoolStatus:
-        return self._pool.status()
+    def status(self, *, history: bool = False) -> PoolStatus:
+        return self._pool.status(history=history)
 
     def close(self) -> None:
         with contextlib.suppress(PoolUnavailable):
@@ -108,6 +109,7 @@ class SoloSource:
         self._pid: int | None = None
         self._started_at: float | None = None
         self._recoveries = Histogram()
+        self._recent: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
         self.tally = Tally()
         self.backend_rule: bytes | None = None
 
@@ -144,11 +146,20 @@ class SoloSource:
 
     def record(self, incident: Incident) -> None:
         self._slot.last_failure = incident.detail
+        self._recent.append(incident)
         if self._log_dir is not None:
             self._log_dir.record(incident)
 
-    def status(self) -> PoolStatus:
-        slot = slot_status(self._slot, time.monotonic(), pid=self._pid, started_at=self._started_at)
+    def status(self, *, history: bool = False) -> PoolStatus:
+        recent = tuple(self._recent)
+        slot = slot_status(
+            self._slot,
+            time.monotonic(),
+            pid=self._pid,
+            started_at=self._started_at,
+            last_incident=(recent[-1].time, recent[-1].detail) if recent else None,
+            history=history,
+        )
         return PoolStatus(
             name=self._name,
             started_at=self._made_at,
@@ -158,6 +169,8 @@ class SoloSource:
             acquire_durations=Histogram(),
             recovery_durations=self._recoveries,
             last_failure=slot.last_failure,
+            calls_in_flight=self.tally.in_flight(),
+            incidents=recent if history else (),
         )
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -58,6 +59,8 @@ class Supply:
         self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
         self._burial: threading.Thread | None = None
         self._spares: Spares | None = None
+        weak = weakref.ref(self)
+        self.source.tally.in_flight = lambda: _is_in_a_call(weak())
 
     def describe(self) -> Description:
         """The spaces and metadata. It builds an env only if nobody knows them."""
@@ -278,6 +281,11 @@ class Supply:
         if self._burial is not None:
             self._burial.join(_BURIAL_SECONDS)
             self._burial = None
+
+
+def _is_in_a_call(supply: Supply | None) -> bool:
+    session = supply.session if supply else None
+    return session is not None and not session.worker.idle
 
 
 def _cannot_work(fault: Fault, cause: Faulted) -> ConfigError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -60,6 +61,8 @@ class Tally:
     def __init__(self) -> None:
         self.counts = Counts()
         self._handed_on = Counts()
+        # How many calls are under way. It is sampled, which costs the step path nothing.
+        self.in_flight: Callable[[], int] = lambda: 0
 
     def collect_into(self, total: Counts) -> bool:
         """Adds what is new to `total`, and says whether there was anything."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from envpool_mgr._backends.process import Log, read_tail
+from envpool_mgr._core.commands import PLANNED
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.incidents import FILE_NAME, Incident
 
@@ -52,7 +53,7 @@ class LogDir:
 
     def record(self, incident: Incident, *, tail_from: Path | None = None) -> None:
         """Adds to the journal in the background. To be called by one thread at a time."""
-        self._disposable = self._disposable and incident.kind == "recycled"
+        self._disposable = self._disposable and incident.kind in PLANNED
         if self._writer is None:
             self._writer = threading.Thread(target=self._write, name="envpool-journal", daemon=True)
             self._writer.start()

@@ -63,7 +63,10 @@ class _Snapshot(Collector):
         )
         by_state = [(state, sum(s.state == state for s in slots)) for state in STATES]
         yield series(Gauge, "instances", "Slots in each state.", ["state"], by_state)
-        yield series(Gauge, "instances_desired", "The pool's size.", [], [(status.size,)])
+        yield series(
+            Gauge, "instances_desired", "Slots that are not drained.", [], [(status.desired,)]
+        )
+        yield series(Gauge, "calls_in_flight", "Calls under way.", [], [(status.calls_in_flight,)])
         yield series(Gauge, "leases", "Leases held.", [], [(status.leases,)])
         yield series(Gauge, "waiters", "Requests waiting for a lease.", [], [(status.waiters,)])
         yield series(Counter, "faults", "Faults that holders met.", ["kind"], counts.faults.items())

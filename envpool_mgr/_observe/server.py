@@ -1,8 +1,10 @@
-"""Serves the metrics page over HTTP."""
+"""Serves the metrics and the status page over HTTP."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import ipaddress
 import os
 import socket
 import socketserver
@@ -10,12 +12,13 @@ import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any
+from urllib.parse import urlsplit
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import check_exposure, is_authorized
 from envpool_mgr._errors import ConfigError, EnvPoolError
 from envpool_mgr._forks import private
-from envpool_mgr._observe import metrics
+from envpool_mgr._observe import metrics, page
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import count
 
@@ -23,14 +26,14 @@ _MAX_CLIENTS = 32
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Answers `GET /metrics` from background threads, from construction until `close`."""
+    """Answers `GET /metrics` and `GET /` in the background, from construction until `close`."""
 
     allow_reuse_address = True
     daemon_threads = True
     block_on_close = False
 
     def __init__(
-        self, status: Callable[[], PoolStatus], *, port: int, host: str, token: str | None
+        self, status: Callable[..., PoolStatus], *, port: int, host: str, token: str | None
     ) -> None:
         check_exposure(host, token, "token")
         self.status, self.token = status, token
@@ -68,22 +71,46 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        if not is_authorized(self.headers.get("Authorization"), self.server.token):
-            self._reply(401, b"Send 'Authorization: Bearer TOKEN'.\n")
-        elif self.path.partition("?")[0] != "/metrics":
-            self._reply(404, b"The page is at /metrics.\n")
-        else:
-            try:
+        path, token = self.path.partition("?")[0], self.server.token
+        try:
+            if not is_authorized(_as_bearer(self.headers.get("Authorization", "")), token):
+                text = b"Send 'Authorization: Bearer TOKEN', or the token as a password.\n"
+                self._reply(401, text, {"WWW-Authenticate": 'Basic realm="envpool-mgr"'})
+            elif path == "/metrics":
                 self._reply(200, metrics.render(self.server.status()))
-            except EnvPoolError as error:
-                self._reply(503, f"{error}\n".encode())
+            elif path != "/":
+                self._reply(404, b"The status page is at /, and the metrics are at /metrics.\n")
+            elif token or _is_unmistakable(self.headers.get("Host", "")):
+                self._reply(200, page.render(self.server.status(history=True)), page.HEADERS)
+            else:
+                self._reply(403, b"Open the status page by its address, or as localhost.\n")
+        except EnvPoolError as error:
+            self._reply(503, f"{error}\n".encode())
 
-    def _reply(self, status: int, body: bytes) -> None:
+    def _reply(self, status: int, body: bytes, headers: dict[str, str] | None = None) -> None:
         self.send_response(status)
-        self.send_header("Content-Type", metrics.CONTENT_TYPE)
-        self.send_header("Content-Length", str(len(body)))
+        usual = {"Content-Type": metrics.CONTENT_TYPE, "X-Content-Type-Options": "nosniff"}
+        for name, value in {**usual, "Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not worth a line each."""
+
+
+def _as_bearer(header: str) -> str | bytes:
+    """A browser can send a token only as a password."""
+    with contextlib.suppress(ValueError):
+        if header.startswith("Basic "):
+            return b"Bearer " + base64.b64decode(header[6:]).partition(b":")[2]
+    return header
+
+
+def _is_unmistakable(host: str) -> bool:
+    """Any web site can point a name of its own at loopback, and would then read the logs."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False

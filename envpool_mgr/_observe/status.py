@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.commands import Reason
 from envpool_mgr._core.slot import Slot, State
 from envpool_mgr._observe.counts import Counts, Histogram
+from envpool_mgr._observe.incidents import Incident
+
+RECENT_INCIDENTS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,18 @@ class SlotStatus:
     # In a cluster: the instance's node, and what identifies the machine that `pid` belongs to.
     node: str | None = None
     machine: str | None = None
+    # It has been asked to stop, and does so once its leases are back; and to stay stopped.
+    draining: bool = False
+    drained: bool = False
+    # Its latest fault, or restart for a failure: the Unix time, and a line of text.
+    last_incident: tuple[float, str] | None = None
+    # With `history=True`: the Unix time at which it entered each of its latest states.
+    timeline: tuple[tuple[float, State], ...] = ()
+
+    @property
+    def uptime(self) -> float:
+        """Ready seconds over all seconds."""
+        return self.state_seconds["ready"] / (sum(self.state_seconds.values()) or 1.0)
 
 
 def slot_status(
@@ -40,7 +56,10 @@ def slot_status(
     log_path: str | None = None,
     node: str | None = None,
     machine: str | None = None,
+    last_incident: tuple[float, str] | None = None,
+    history: bool = False,
 ) -> SlotStatus:
+    offset = time.time() - now
     return SlotStatus(
         slot=slot.index,
         state=slot.state,
@@ -55,6 +74,12 @@ def slot_status(
         log_path=log_path,
         node=node,
         machine=machine,
+        draining=slot.draining is not None,
+        drained=slot.drained,
+        last_incident=last_incident,
+        timeline=tuple((at + offset, state) for at, state in tuple(slot.history))
+        if history
+        else (),
     )
 
 
@@ -75,10 +100,23 @@ class PoolStatus:
     summary: str = ""
     # Why it gives no more leases, once it is closed or has given up.
     ended: str | None = None
+    calls_in_flight: int = 0
+    # With `history=True`: the latest, oldest first.
+    incidents: tuple[Incident, ...] = ()
 
     @property
     def size(self) -> int:
         return len(self.slots)
+
+    @property
+    def desired(self) -> int:
+        """How many slots have not been drained."""
+        return sum(not slot.drained for slot in self.slots)
+
+    @property
+    def cut_share(self) -> float:
+        """The share of episodes that a fault has ended."""
+        return self.counts.episodes["fault"] / (sum(self.counts.episodes.values()) or 1)
 
     @property
     def ready(self) -> int:

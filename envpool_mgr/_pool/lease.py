@@ -80,8 +80,8 @@ class Lease:
     def renew(self, *, worked: bool = True) -> bool:
         """Call this between episodes. False means: release this lease, and take another.
 
-        It lets the pool count episodes and recycle the instance. It blocks briefly, and only if
-        the pool has a recycling limit.
+        It lets the pool count episodes, and recycle or drain the instance. It blocks briefly, and
+        only if the pool has a recycling limit.
         """
         if self._link.info.recycles:
             request = messages.EndEpisode(self._link.next_number(), self._number, worked)
@@ -91,7 +91,7 @@ class Lease:
             # Once is enough, unless another holder can cast doubt on the instance meanwhile.
             self._vouched = self._link.info.capacity == 1
             self._link.tell(messages.EndEpisode(0, self._number, worked))
-        return self.lost is None
+        return self.lost is None and self._number not in self._link.reclaimed
 
     def is_fault(self, error: BaseException) -> bool:
         """Whether `error` is a connection error, or one of the backend's faults."""

@@ -43,6 +43,9 @@ class Link:
         self.lost: str | None = None
         self._numbers = itertools.count(1)
         self.deal = 0
+        # The leases that the pool wants back.
+        self.reclaimed: set[int] = set()
+        self._in_flight = 0
         self._asked: dict[int, Callable[[messages.Reply], None]] = {}
         self._watched: dict[int, Callable[[str], None]] = {}
         self._tallies: dict[weakref.ref[Tally], None] = {}
@@ -111,6 +114,7 @@ class Link:
 
     def unwatch(self, lease: int) -> None:
         self._watched.pop(lease, None)
+        self.reclaimed.discard(lease)
 
     def track(self, tally: Tally) -> None:
         """Sends the tally's news every so often, for as long as it lives."""
@@ -120,14 +124,16 @@ class Link:
         if self.lost is not None:
             return
         with self._counting:
-            total, news = Counts(), False
+            total, news, in_flight = Counts(), False, 0
             for reference in list(self._tallies):
                 if (tally := reference()) is None:
                     self._tallies.pop(reference, None)
                 else:
                     news |= tally.collect_into(total)
-            if news:
-                self.tell(messages.Count(0, total))
+                    in_flight += tally.in_flight()
+            if news or in_flight != self._in_flight:
+                self._in_flight = in_flight
+                self.tell(messages.Count(0, total, in_flight))
 
     def flush(self, timeout: float = 2.0) -> None:
         """Waits until the pool has heard all that was said, if it is there to hear."""
@@ -184,6 +190,9 @@ class Link:
         if isinstance(reply, messages.Revoked):
             if (on_lost := self._watched.pop(reply.number, None)) is not None:
                 on_lost(reply.detail)
+        elif isinstance(reply, messages.Reclaimed):
+            if reply.number in self._watched:
+                self.reclaimed.add(reply.number)
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
         elif (on_reply := self._asked.pop(reply.number, None)) is not None:

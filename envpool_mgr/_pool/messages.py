@@ -59,7 +59,15 @@ class Check(Message):
 
 
 class GetStatus(Message):
-    pass
+    history: bool = False
+
+
+class Order(Message):
+    """Its answer is the `Status` from just before."""
+
+    slot: int
+    drained: bool
+    force: bool
 
 
 class Remember(Message):
@@ -73,6 +81,8 @@ class Recall(Message):
 
 class Count(Message):
     counts: Counts
+    # How many of the holder's calls are under way now.
+    in_flight: int
 
 
 class Record(Message):
@@ -87,6 +97,7 @@ Request = (
     | Vouch
     | Check
     | GetStatus
+    | Order
     | Remember
     | Recall
     | Count
@@ -117,6 +128,10 @@ class Revoked(Message):
     detail: str
 
 
+class Reclaimed(Message):
+    pass
+
+
 class Answer(Message):
     value: bool | bytes | None
 
@@ -125,7 +140,7 @@ class Status(Message):
     value: PoolStatus
 
 
-Reply = Granted | Refused | Reshuffled | Revoked | Answer | Status
+Reply = Granted | Refused | Reshuffled | Revoked | Reclaimed | Answer | Status
 
 _encode = msgspec.msgpack.Encoder().encode
 

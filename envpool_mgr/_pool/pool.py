@@ -171,6 +171,18 @@ class Pool:
         atexit.register(self.close)
 
     @staticmethod
+    def from_file(path: str | os.PathLike[str], name: str | None = None, **options: Any) -> Pool:
+        """Starts the pool of that name in a `pool.toml`, or its only one.
+
+        `options` take the place of the file's. Raises `ConfigError`, which names file and key.
+        """
+        from envpool_mgr._config import read_pool
+
+        described = read_pool(path, name, Pool)
+        with described.blamed():
+            return Pool(described.backend(), **{**described.options, **options})
+
+    @staticmethod
     def connect(name: str) -> Pool:
         """A handle to the pool that you have published on this machine under `name`.
 
@@ -247,10 +259,10 @@ class Pool:
         return patiently(self._info, self._timeout(timeout), ask)
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Blocks until every slot is ready. Raises `PoolUnavailable` as `lease` does."""
+        """Blocks until all undrained slots are ready. Raises `PoolUnavailable` as `lease` does."""
         timeout = self._timeout(timeout)
         started, warn_after = time.monotonic(), LONG_WAIT_SECONDS
-        while (status := self.status()).ready < self.size:
+        while (status := self.status()).ready < status.desired:
             waited = time.monotonic() - started
             if status.ended is not None:
                 raise PoolUnavailable(status.ended)
@@ -265,13 +277,28 @@ class Pool:
                 )
             time.sleep(min(0.01 + waited / 50, 0.25, timeout - waited))
 
-    def status(self) -> PoolStatus:
-        """A snapshot. Raises `PoolUnavailable` on a handle whose pool is gone."""
+    def restart(self, slot: int, *, force: bool = False, timeout: float | None = None) -> None:
+        """Replaces a slot's instance, or ends its `drain`, and blocks until the new one is ready.
+
+        It waits for the holders' episodes to end, unless you `force` it. After `timeout` it raises
+        `PoolUnavailable`, and the request still stands.
+        """
+        self._order(slot, False, force, timeout)
+
+    def drain(self, slot: int, *, force: bool = False, timeout: float | None = None) -> None:
+        """As `restart`, but the slot stays stopped until that is called."""
+        self._order(slot, True, force, timeout)
+
+    def status(self, *, history: bool = False) -> PoolStatus:
+        """A snapshot; with `history`, of the slots' timelines and the latest incidents too.
+
+        Raises `PoolUnavailable` on a handle whose pool is gone.
+        """
 
         def ask(left: float) -> PoolStatus:
             link = link_to(self._info)
             link.send_counts()
-            reply: messages.Status = link.ask(messages.GetStatus(link.next_number()))
+            reply: messages.Status = link.ask(messages.GetStatus(link.next_number(), history))
             return reply.value
 
         try:
@@ -284,7 +311,7 @@ class Pool:
     def serve_metrics(
         self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
     ) -> str:
-        """Serves the Prometheus page until `close`, and returns its URL.
+        """Serves the Prometheus page until `close`, and returns its URL. The status page is at `/`.
 
         Port 0 picks a free one. A `host` beyond loopback needs a bearer `token`.
         """
@@ -328,6 +355,24 @@ class Pool:
 
     def __repr__(self) -> str:
         return f"<Pool {self.name!r} of {self.size}, owned by process {self._info.owner_pid}>"
+
+    def _order(self, slot: int, drained: bool, force: bool, timeout: float | None) -> None:
+        slot, timeout = count("slot", slot, least=0, most=self.size - 1), self._timeout(timeout)
+        link, deadline = link_to(self._info), time.monotonic() + timeout
+        before = link.ask(messages.Order(link.next_number(), slot, drained, force)).value
+        while (status := self.status()).ended is None:
+            now = status.slots[slot]
+            is_new = now.generation > before.slots[slot].generation and now.state == "ready"
+            if now.state == "stopped" if drained else is_new:
+                return
+            if time.monotonic() >= deadline:
+                held = f", and held by {', '.join(now.holders)}" if now.holders else ""
+                raise PoolUnavailable(
+                    f"Slot {slot} of {self.name!r} is still {now.state} after {timeout:g} s{held}. "
+                    "The request stands."
+                )
+            time.sleep(0.02)
+        raise PoolUnavailable(status.ended)
 
     def _timeout(self, timeout: float | None) -> float:
         if timeout is None:

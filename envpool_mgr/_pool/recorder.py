@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import deque
 from collections.abc import Mapping
 
-from envpool_mgr._core.commands import NoteRestart
+from envpool_mgr._core.commands import PLANNED, NoteRestart
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.log_dir import LogDir
+from envpool_mgr._observe.status import RECENT_INCIDENTS
 from envpool_mgr._pool.instances import Life
 
 logger = logging.getLogger("envpool_mgr.pool")
@@ -24,13 +26,15 @@ class Recorder:
         self._restarts: dict[int, Incident] = {}
         # A holder's report of a fault can arrive after the slot has moved on.
         self._previous: dict[int, Life] = {}
+        self.recent: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
+        self.latest: dict[int | None, tuple[float, str]] = {}
 
     def restarting(self, note: NoteRestart) -> None:
         if note.reason == "used":  # the normal end of a single-use instance
             return
         name = self._rules.name
         # Each failure gets one warning, and a holder that met this one has given it.
-        level = logging.INFO if note.witnessed or note.reason == "recycled" else logging.WARNING
+        level = logging.INFO if note.witnessed or note.reason in PLANNED else logging.WARNING
         action = "Waiting for it" if self._rules.attached else "Restarting it"
         logger.log(level, "Pool %r: slot %d %s. %s.", name, note.slot, note.detail, action)
         self._restarts[note.slot] = Incident(
@@ -60,4 +64,7 @@ class Recorder:
                 incident.log_tail = life.exit.log_tail
                 if incident.exit_code is None:
                     incident.exit_code, incident.exit_signal = life.exit.code, life.exit.signal
+        self.recent.append(incident)
+        if incident.kind not in PLANNED:
+            self.latest[incident.slot] = incident.time, f"{incident.kind}: {incident.detail}"
         self._log_dir.record(incident, tail_from=log_path)

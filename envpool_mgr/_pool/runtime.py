@@ -40,6 +40,7 @@ class _Holder:
     send: Callable[[messages.Reply], None]
     pid: int | None = None
     node: str | None = None
+    in_flight: int = 0
 
 
 class Runtime:
@@ -113,8 +114,13 @@ class Runtime:
                 return self._dispatch(events.Requested(asker, label, timeout, wish, node))
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
-            case messages.GetStatus(number):
-                return self._send(holder, messages.Status(number, self.status()))
+            case messages.GetStatus(number, history):
+                return self._send(holder, messages.Status(number, self.status(history)))
+            case messages.Order(number, slot, drained, force):
+                self._send(holder, messages.Status(number, self.status()))
+                if 0 <= slot < self._rules.size:
+                    self._dispatch(events.Ordered(slot, drained, force))
+                return None
             case messages.Release(_, lease, outcome, detail, rest):
                 self._dispatch(events.Released(Ticket(holder, lease), outcome, detail, rest))
             case messages.EndEpisode(_, lease, worked):
@@ -122,7 +128,8 @@ class Runtime:
                 value = self._machine.may_keep(Ticket(holder, lease))
             case messages.Vouch(_, lease):
                 self._dispatch(events.Vouched(Ticket(holder, lease)))
-            case messages.Count(_, counts):
+            case messages.Count(_, counts, in_flight):
+                self._holders[holder].in_flight = in_flight
                 self._counts.add(counts)
             case messages.Record(_, incident):
                 self._recorder.record(incident)
@@ -136,11 +143,13 @@ class Runtime:
                     self._notes.popitem(last=False)
         return self._answer(asker, value)
 
-    def status(self) -> PoolStatus:
+    def status(self, history: bool = False) -> PoolStatus:
         return PoolStatus(
             name=self._rules.name,
             started_at=self._started_at,
-            slots=tuple(map(self._slot_status, range(self._rules.size))),
+            slots=tuple(self._slot_status(index, history) for index in range(self._rules.size)),
+            calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
+            incidents=tuple(self._recorder.recent) if history else (),
             waiters=len(self._machine.ledger.waiters),
             counts=self._counts,
             acquire_durations=self._acquire_durations,
@@ -150,20 +159,21 @@ class Runtime:
             ended=self._machine.ended and self._machine.ended + self._pointer(),
         )
 
-    def _slot_status(self, index: int) -> SlotStatus:
-        slot, life = self._machine.slots[index], self.instances.lives.get(index)
-        if life is None or life.instance is None:
-            return slot_status(slot, self._loop.time(), pid=None, started_at=None)
-        instance, running = life.instance, not life.stopped
+    def _slot_status(self, index: int, history: bool) -> SlotStatus:
+        life = self.instances.lives.get(index)
+        instance = life.instance if life else None
+        running = instance if life and not life.stopped else None
         return slot_status(
-            slot,
+            self._machine.slots[index],
             self._loop.time(),
-            pid=instance.pid if running else None,
-            started_at=life.started_at if running else None,
-            endpoint=instance.endpoint if running and instance.endpoint.port else None,
-            node=instance.node if running else None,
-            machine=instance.machine,
-            log_path=str(instance.log_path) if instance.log_path else None,
+            pid=running.pid if running else None,
+            started_at=life.started_at if life and running else None,
+            endpoint=running.endpoint if running and running.endpoint.port else None,
+            node=running.node if running else None,
+            machine=running.machine if running else None,
+            log_path=str(instance.log_path) if instance and instance.log_path else None,
+            last_incident=self._recorder.latest.get(index),
+            history=history,
         )
 
     def _dispatch(self, event: events.Event) -> None:
@@ -204,6 +214,8 @@ class Runtime:
                     self._send(holder, messages.Reshuffled(self._deal))
             case commands.Revoke(ticket, detail):
                 self._send(ticket.holder, messages.Revoked(ticket.number, detail))
+            case commands.Reclaim(ticket):
+                self._send(ticket.holder, messages.Reclaimed(ticket.number))
             case commands.NoteRestart():
                 self._recorder.restarting(command)
             case commands.NoteRecovery(seconds):

@@ -61,6 +61,8 @@ class Dispatcher:
         self._session = open_session(verbatim=verbatim)
         self._poison = Poison(limits.poison_timeout, info.timeouts["probe_timeout"])
         self._durations = self.seats.tally.counts.calls["request"]
+        self._under_way: set[_Journey] = set()
+        self.seats.tally.in_flight = self._under_way.__len__
         self._answered_at: dict[int, float] = {}
         self._pins: OrderedDict[str, _Pin] = OrderedDict()
 
@@ -77,6 +79,7 @@ class Dispatcher:
         self._poison.refuse_if_known(call)
         started = monotonic()
         journey = _Journey(call, started + self._limits.acquire_timeout, sticky, may_stream)
+        self._under_way.add(journey)
         try:
             try:
                 return await self._attempt(journey)
@@ -84,6 +87,7 @@ class Dispatcher:
                 missed = caught
             return await self._fail_over(journey, missed)  # tenacity stays off the common path
         finally:
+            self._under_way.discard(journey)
             self._durations.observe(monotonic() - started)
 
     async def read(self, attempt: Attempt, call: Call) -> bytes:

@@ -86,6 +86,9 @@ class World:
             self.send(events.HolderSeen(holder, silent=False))
         for ticket in [*self.waiting, *self.held]:
             self.release(ticket, "suspect")
+        for slot in self.machine.slots:
+            if slot.drained:
+                self.send(events.Ordered(slot.index, drained=False, force=False))
         self.run_until(self.is_whole)
         for _ in range(self.rules.size * self.rules.capacity):
             self.request(timeout=1000)
@@ -129,7 +132,9 @@ class World:
 
     def disturb(self):
         rng = self.rng
-        move = rng.choice(["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder"])
+        move = rng.choice(
+            ["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder", "order"]
+        )
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
             self.request(rng.choice([0, 1, 10, 100]), self.wish() if rng.random() < 0.3 else None)
@@ -144,6 +149,9 @@ class World:
                 process.state = rng.choice(["frozen", "dead"])
                 if process.state == "dead" and not self.rules.attached:
                     self.post(events.Exited(slot, process.generation, "was killed"))
+        elif move == "order":
+            slot = rng.randrange(self.rules.size)
+            self.send(events.Ordered(slot, drained=rng.random() < 0.5, force=rng.random() < 0.5))
         elif move == "holder":
             self.harm_holder(rng.choice(self.holders))
 

@@ -1,8 +1,10 @@
+import contextlib
 import multiprocessing
 import os
 import signal
 import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -119,3 +121,15 @@ def test_beyond_loopback_a_token_is_needed_and_checked(make_pool):
     assert "envpool_mgr_leases" in fetch(url, {"Authorization": "Bearer sesame"})
     with pytest.raises(ConfigError, match="in use"):
         pool.serve_metrics(port=int(url.split(":")[2].split("/")[0]))
+
+
+def test_a_call_that_hangs_is_in_flight_and_a_pause_is_not(make_pool, make_env, tmp_path):
+    pool = make_pool()
+    env = make_env(stub.Client, pool=pool)
+    hang = tmp_path / f"hang-{env.reset()[0][0]:.0f}"
+    hang.touch()
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+        stack.callback(hang.unlink)
+        threads.submit(env.step, 0)
+        until(lambda: pool.status().calls_in_flight == 1)
+    assert (pool.status().calls_in_flight, pool.status().leases) == (0, 1)

@@ -93,3 +93,27 @@ def output_of(folder, source, *args, timeout=100, **popen):
         output, _ = process.communicate(timeout=timeout)
     assert process.returncode == 0, output
     return output
+
+
+def cli(folder, *args, status=0, program=None, **variables):
+    """What a command prints, first to its output and then to its errors. It has no traceback."""
+    argv = [*(program or [sys.executable, "-m", "envpool_mgr"]), *map(str, args)]
+    env = users_environment(**variables)
+    result = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
+    output = result.stdout + result.stderr
+    assert status in (None, result.returncode), output
+    assert "Traceback (most" not in result.stderr, output
+    assert "\x1b" not in output
+    return output
+
+
+@contextlib.contextmanager
+def cli_process(folder, *args, program=None, **variables):
+    """A command that goes on running, until it is killed at the end."""
+    argv = [*(program or [sys.executable, "-m", "envpool_mgr"]), *map(str, args)]
+    options = {"cwd": folder, "env": users_environment(**variables), "stdout": subprocess.PIPE}
+    with subprocess.Popen(argv, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

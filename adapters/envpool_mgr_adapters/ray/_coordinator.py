@@ -53,7 +53,7 @@ class Coordinator:
         if self._error is not None:
             return self._error
         while (waited := time.monotonic() - began) < _RELAY_START_SECONDS:
-            # The others too, within reason: an earlier pool of this name has told them it is closed.
+            # The others too, within reason: an earlier pool of this name has marked them closed.
             if node in self._ready and (
                 self._ready >= set(self._relays) or waited > _OTHERS_SECONDS
             ):
@@ -81,7 +81,7 @@ class Coordinator:
     async def _serve(self, node: str) -> None:
         address = relay_address(ray.get_runtime_context().get_session_name(), self._pool.name, node)
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        actor = ray.remote(Relay).options(num_cpus=0, scheduling_strategy=there)
+        actor: Any = ray.remote(Relay).options(num_cpus=0, scheduling_strategy=there)
         relay = self._relays[node] = actor.remote(address, self._lease_timeout)
         loop, replies = asyncio.get_running_loop(), asyncio.Queue[Any]()
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
-from envpool_mgr.extend import Backend, PoolInfo, info_of, needs_extra, pickled
+from envpool_mgr.extend import Backend, PoolInfo, info_of, needs_extra, pickled, read_pool
 from envpool_mgr_adapters.ray._names import NAMESPACE, relay_address
 from envpool_mgr_adapters.ray._needs import Needs
 
@@ -34,6 +34,9 @@ class RayPool(Pool):
     Raises:
         ConfigError: An option is wrong, the name is taken, or Ray is not running.
     """
+
+    # The process that may end the pool, and its coordinator.
+    _owned: tuple[int, Any] | None
 
     def __init__(
         self,
@@ -81,8 +84,15 @@ class RayPool(Pool):
             logger.warning("Pool %r will wait for more nodes: %s.", name, shortage)
 
     @staticmethod
+    def from_file(path: str | os.PathLike[str], name: str | None = None, **options: Any) -> RayPool:
+        """As for `Pool`. Give what each instance needs as `options`."""
+        described = read_pool(path, name, Pool)
+        with described.blamed():
+            return RayPool(described.backend(), **{**described.options, **options})
+
+    @staticmethod
     def connect(name: str) -> RayPool:
-        """A handle to the cluster's pool of that name. Raises `PoolUnavailable` if there is none."""
+        """A handle to the pool of that name. Raises `PoolUnavailable` if there is none."""
         pool = RayPool.__new__(RayPool)
         pool.__setstate__((None, _ask_for_info(_coordinator_of(name), name)))
         return pool
@@ -129,7 +139,7 @@ class RayPool(Pool):
             info = dataclasses.replace(info, address=address, node=node)
         super().__setstate__(info)
         self._cluster = cluster
-        self._owned: tuple[int, Any] | None = None
+        self._owned = None
 
     def __repr__(self) -> str:
         return f"<RayPool {self.name!r} of {self.size}>"

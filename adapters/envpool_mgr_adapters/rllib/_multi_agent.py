@@ -23,7 +23,7 @@ class GuardedMultiAgentEnv(MultiAgentEnv):
         self.possible_agents = list(self.observation_spaces)
         self.agents = list(self.possible_agents)
         self.metadata, self.render_mode = env.metadata, env.render_mode
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self._guard.reset(seed, options)

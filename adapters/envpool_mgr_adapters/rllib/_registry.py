@@ -105,7 +105,7 @@ class _Unconfigured(gym.Env[Any, Any]):
         )
 
 
-class _UnconfiguredAgents(_Unconfigured, MultiAgentEnv):  # type: ignore[misc]
+class _UnconfiguredAgents(_Unconfigured, MultiAgentEnv):
     def __init__(self, notes: dict[str, Any]) -> None:
         super().__init__(notes)
         self.agents = self.possible_agents = list(notes["spaces"][0])

@@ -20,8 +20,9 @@ def check_size(config: Any, pool: Pool | None) -> None:
     needed = sum(max(runners, 1) * each for runners, each in parts.values())
     if needed > pool.size * pool.capacity:
         sums = (f"{max(r, 1)} runners of {each} for {job}" for job, (r, each) in parts.items())
+        size = -(-needed // pool.capacity) + 1
         raise ConfigError(
             f"Pool {pool.name!r} has room for {pool.size * pool.capacity} envs, but the config has "
-            f"{needed}: {' and '.join(sums)}. Give the pool size={-(-needed // pool.capacity) + 1}, "
+            f"{needed}: {' and '.join(sums)}. Give the pool size={size}, "
             "which leaves a spare, or set fewer before you call configure."
         )

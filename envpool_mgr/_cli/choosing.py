@@ -1,0 +1,63 @@
+"""Finds the pool and the env that a command is about."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envpool_mgr._env.recipe import Factory
+from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._pool import registry
+from envpool_mgr._pool.pool import Pool
+from envpool_mgr._references import resolve
+
+PoolOption = Annotated[str | None, typer.Option(help="The pool's name, if there are several.")]
+ConfigOption = Annotated[Path | None, typer.Option(help="A pool.toml, whose pool it starts.")]
+
+
+def served_names() -> list[str]:
+    with registry.turn():
+        return registry.live_names()
+
+
+def served_pools(name: str | None) -> list[Pool]:
+    if not (names := [name] if name else served_names()):
+        raise PoolUnavailable(
+            "No pool of yours is running on this machine. Start one with `envpool-mgr serve`."
+        )
+    return [Pool.connect(each) for each in names]
+
+
+def served_pool(name: str | None) -> Pool:
+    first, *others = pools = served_pools(name)
+    if others:
+        raise ConfigError(f"Choose one with --pool: {', '.join(pool.name for pool in pools)}.")
+    return first
+
+
+@contextlib.contextmanager
+def chosen_pool(config: Path | None, name: str | None) -> Iterator[Pool | None]:
+    """The file's, started for this command; else the served one of that name; else none."""
+    if config is None and name is None:
+        yield None
+        return
+    with served_pool(name) if config is None else Pool.from_file(config, name) as pool:
+        yield pool
+
+
+def chosen_factory(env: str | None, pool: Pool | None) -> Factory:
+    sys.path.insert(0, os.getcwd())
+    if pool is not None:
+        if env is not None and ":" not in env:
+            raise ConfigError(
+                f"With a pool, ENV must be a module:factory of the Endpoint; got {env!r}. "
+                "For a pool of gRPC servers, leave it out."
+            )
+        return resolve("ENV", env or "envpool_mgr:GrpcEnv")
+    if env is None:
+        raise ConfigError("Name an ENV, or a pool of gRPC servers with --config.")
+    return env

@@ -1,0 +1,109 @@
+"""`envpool-mgr evaluate`."""
+
+import json as jsonlib
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from envpool_mgr import _evaluation
+from envpool_mgr._cli.choosing import ConfigOption, chosen_factory, chosen_pool
+from envpool_mgr._cli.text import JsonOption, log_to_terminal, print_json, say
+from envpool_mgr._errors import ConfigError
+from envpool_mgr._references import resolve
+
+
+def evaluate(
+    policy: Annotated[
+        str, typer.Option(help="module:function from an observation to an action, or random.")
+    ],
+    env: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ENV]",
+            help="A Gymnasium id or module:factory. With a pool it is given the Endpoint, and is "
+            "GrpcEnv by default.",
+        ),
+    ] = None,
+    output: Annotated[Path, typer.Option(help="The results file.")] = Path("evaluation.jsonl"),
+    seeds: Annotated[
+        str, typer.Option(help="How many from 0 on (100), a range (100-199), or a list (1,5,9).")
+    ] = "1",
+    scenarios: Annotated[
+        Path | None, typer.Option(help="A JSON list, or JSON lines, of options for reset.")
+    ] = None,
+    pool: Annotated[str | None, typer.Option(help="A served pool, or one of --config.")] = None,
+    config: ConfigOption = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Episodes at once. By default the pool's room, or 1.")
+    ] = None,
+    attempts: Annotated[int, typer.Option(help="So many faults fail an episode.")] = 3,
+    max_steps: Annotated[int, typer.Option(help="Truncate an episode after so many.")] = 1_000_000,
+    label: Annotated[str | None, typer.Option(help="Such as the checkpoint's name.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try the failed episodes again.")
+    ] = False,
+    step_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.")] = None,
+    reset_timeout: Annotated[float | None, typer.Option(help="Seconds for one reset.")] = None,
+    acquire_timeout: Annotated[float | None, typer.Option(help="Seconds of outage.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Run a policy over seeds or scenarios. The same command resumes after a kill.
+
+    Exits with 1 if any episode has no score.
+
+    Example: envpool-mgr evaluate CartPole-v1 --policy random --seeds 100
+    """
+    log_to_terminal(logging.WARNING)
+    with chosen_pool(config, pool) as chosen:
+        factory = chosen_factory(env, chosen)
+        try:
+            result = _evaluation.evaluate(
+                factory,
+                "random" if policy == "random" else resolve("--policy", policy),
+                output=output,
+                seeds=_seeds(seeds),
+                scenarios=_scenarios(scenarios) if scenarios else None,
+                workers=workers,
+                attempts=attempts,
+                max_steps=max_steps,
+                label=label,
+                retry_failed=retry_failed,
+                pool=chosen,
+                step_timeout=step_timeout,
+                reset_timeout=reset_timeout,
+                acquire_timeout=acquire_timeout,
+            )
+        except BaseException as error:
+            if not isinstance(error, ConfigError) and output.is_file() and not json:
+                say(f"{_evaluation.read_evaluation(output)}\nThe same command resumes.")
+            raise
+    if json:
+        print_json(result.summary())
+    else:
+        say(f"{result}\nResults:     {output}")
+    raise typer.Exit(bool(result.missing))
+
+
+def _seeds(text: str) -> Any:
+    text = text.replace(" ", "")
+    if match := re.fullmatch(r"([0-9]{1,19})-([0-9]{1,19})", text):
+        return range(int(match[1]), int(match[2]) + 1)
+    if not re.fullmatch(r"[0-9]{1,19}(,[0-9]{1,19})*,?", text):
+        raise ConfigError(f"--seeds must look like 100, 100-199 or 1,5,9; got {text!r}.")
+    return [int(each) for each in text.split(",") if each] if "," in text else int(text)
+
+
+def _scenarios(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+        text = data.decode(jsonlib.detect_encoding(data)).strip()
+        found, decoder, at = [], jsonlib.JSONDecoder(), 0
+        while match := re.compile(r"\S").search(text, at):
+            value, at = decoder.raw_decode(text, match.start())
+            found.append(value)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"Cannot read the scenarios in {path}: {error}.") from None
+    return found[0] if len(found) == 1 and isinstance(found[0], list) else found

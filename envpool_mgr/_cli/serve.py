@@ -1,0 +1,65 @@
+"""`envpool-mgr serve`."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
+from envpool_mgr._cli.choosing import served_names
+from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
+from envpool_mgr._cli.text import log_to_terminal
+from envpool_mgr._config import PoolConfig, read_pools
+from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._pool.pool import Pool
+
+
+def serve(file: Annotated[Path, typer.Argument(help="The pools.")] = Path("pool.toml")) -> None:
+    """Keep a file's pools up, across training runs, until Ctrl-C or SIGTERM.
+
+    Example: envpool-mgr serve pool.toml
+    """
+    log_to_terminal(logging.INFO)
+    allow_many_connections()
+    configs = read_pools(file, Pool)
+    if taken := {config.name for config in configs} & set(served_names()):
+        raise ConfigError(f"Pool {min(taken)!r} is running already: see `envpool-mgr status`.")
+    with contextlib.ExitStack() as stack:
+        started = [_start(config, stack) for config in configs]
+
+        def check() -> None:
+            # One that has given up has said so, and is no reason to end the others.
+            if all(endings := [pool.status().ended for pool, _ in started]):
+                raise PoolUnavailable(endings[0] or "")
+
+        wait_for_signal("\n".join(text for _, text in started), check)
+
+
+def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
+    with config.blamed():
+        pool = stack.enter_context(Pool(config.backend(), **config.options))
+        pool.publish()
+        metrics = pool.serve_metrics(**config.metrics, token=_token(config.metrics.get("host")))
+        lines = [
+            f"Pool {pool.name!r}: {pool.size} slots. In Python: Pool.connect({pool.name!r})",
+            f"  Status page: {metrics.removesuffix('metrics')}",
+            f"  Metrics:     {metrics}",
+            f"  Logs:        {pool.log_dir}",
+        ]
+        if config.gateway is not None:
+            from envpool_mgr._services import Gateway
+
+            gateway = Gateway(pool, **config.gateway, token=_token(config.gateway.get("host")))
+            lines.append(f"  Gateway:     {stack.enter_context(gateway).url}")
+    return pool, "\n".join(lines)
+
+
+def _token(host: str | None) -> str | None:
+    if host is None:
+        return None
+    token = os.environ.get(TOKEN_VARIABLE)
+    check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
+    return token

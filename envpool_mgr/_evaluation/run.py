@@ -1,0 +1,203 @@
+"""Plays the episodes, side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.faults import FAULT_KEY
+from envpool_mgr._env.options import EnvOptions, EnvPlan
+from envpool_mgr._env.recipe import Factory
+from envpool_mgr._errors import ConfigError, PoisonInput
+from envpool_mgr._evaluation import settings as checks
+from envpool_mgr._evaluation.progress import progress_of
+from envpool_mgr._evaluation.record import Record
+from envpool_mgr._evaluation.results import Episode, Evaluation
+from envpool_mgr._options import count
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Policy = Callable[..., Any] | Literal["random"]
+
+_CLOSE_SECONDS = 15.0
+_MOST_WORKERS_BY_DEFAULT = 32
+
+
+def evaluate(
+    factory: Factory,
+    policy: Policy,
+    *,
+    output: str | os.PathLike[str],
+    seeds: int | Iterable[int] = 1,
+    scenarios: Iterable[Mapping[str, Any]] | None = None,
+    workers: int | None = None,
+    attempts: int = 3,
+    max_steps: int = 1_000_000,
+    label: str | None = None,
+    retry_failed: bool = False,
+    progress: bool = True,
+    **options: Unpack[EnvOptions],
+) -> Evaluation:
+    """Runs one episode for each seed of each scenario. Called again, it resumes.
+
+    Args:
+        factory: As for `ResilientEnv`, whose `options` it takes too. `fault_budget` is None.
+        policy: A function from an observation to an action, which several threads call; a class
+            of such functions, of which each episode gets a new one; or `"random"`.
+        output: The results file. Each episode is on the disk as soon as it ends.
+        seeds: The seeds, or how many from 0 on.
+        scenarios: The `options` of `reset`, each fit for JSON.
+        workers: How many episodes run at once. By default the pool's room, up to 32, or else 1.
+        attempts: An episode that faults so often has failed. It gets no score.
+        max_steps: An episode is truncated after so many.
+        label: Tells evaluations apart that differ only in their data, such as a checkpoint's name.
+        retry_failed: Gives the episodes that the file has as failed their attempts again.
+        progress: Show progress on standard error.
+
+    Returns:
+        The results. Look at `missing` before you use the mean.
+
+    Raises:
+        ConfigError: An option is wrong, or `output` is from other settings.
+        PoolUnavailable: No instance could be had. Like a bug, it keeps what has been done.
+    """
+    if not callable(policy) and policy != "random":
+        raise ConfigError(f"policy must be a function, a class or 'random'; got {policy!r}.")
+    plan = EnvPlan(factory, {"fault_budget": None, **options})
+    room = plan.pool.size * plan.pool.capacity if plan.pool else None
+    workers = min(room or 1, _MOST_WORKERS_BY_DEFAULT) if workers is None else workers
+    workers = count("workers", workers, most=room or 4096)
+    run = _Run(plan, policy, checks.checked_seeds(seeds), checks.checked_scenarios(scenarios))
+    run.attempts, run.max_steps = count("attempts", attempts), count("max_steps", max_steps)
+    planned = len(run.seeds) * len(run.scenarios)
+    count("seeds times scenarios", planned, most=checks.MAX_EPISODES)
+    settings = {
+        "env": checks.name_of(factory),
+        "pool": plan.pool.name if plan.pool else None,
+        "policy": checks.name_of(policy),
+        "label": label,
+        "seeds": checks.seeds_in_brief(run.seeds),
+        "scenarios": run.scenarios,
+        "max_steps": run.max_steps,
+        "penalty": plan.penalty and checks.name_of(plan.penalty),
+    }
+    with contextlib.closing(Record(Path(output).expanduser(), settings, planned)) as record:
+        run.take_up(record.attempts, planned, retry_failed)
+        with (
+            progress_of(planned, planned - len(run.left), is_shown=progress) as show,
+            contextlib.closing(run.ended_attempts(workers)) as ended,
+        ):
+            for attempt in ended:
+                record.add(attempt)
+                show(attempt)
+        return Evaluation(settings, planned, tuple(record.attempts))
+
+
+class _Run:
+    attempts: int
+    max_steps: int
+
+    def __init__(self, plan: EnvPlan, policy: Any, seeds: list[int], scenarios: list[Any]) -> None:
+        self._plan, self._policy, self.seeds, self.scenarios = plan, policy, seeds, scenarios
+        self._faults = Counter[int]()
+        self._news: queue.Queue[Episode | BaseException | None] = queue.Queue()
+        self._is_stopping = False
+        self.left: deque[int] = deque()
+
+    def take_up(self, earlier: list[Episode], planned: int, retry_failed: bool) -> None:
+        over = ("completed",) if retry_failed else ("completed", "failed")
+        for attempt in earlier:
+            faults = self._faults[attempt.index] + 1
+            self._faults[attempt.index] = faults if attempt.outcome == "fault" else 0
+        last = {attempt.index: attempt.outcome for attempt in earlier}
+        self.left.extend(index for index in range(planned) if last.get(index) not in over)
+
+    def ended_attempts(self, workers: int) -> Generator[Episode, None, None]:
+        """After an error it still gives what the other workers had ended, and then raises."""
+        threads = [
+            threading.Thread(target=self._work, name="envpool-evaluation", daemon=True)
+            for _ in range(min(workers, len(self.left)))
+        ]
+        for thread in threads:
+            thread.start()
+        errors: list[BaseException] = []
+        working = len(threads)
+        try:
+            while working:  # each call of an env has a limit, so news does come
+                news = self._news.get(timeout=_CLOSE_SECONDS if errors else None)
+                if isinstance(news, Episode):
+                    yield news
+                elif news is None:
+                    working -= 1
+                else:
+                    self._is_stopping = True
+                    errors.append(news)
+        except queue.Empty:
+            pass
+        finally:
+            self._is_stopping = True
+        if errors:
+            raise errors[0]
+
+    def _work(self) -> None:
+        try:
+            with ResilientEnv(self._plan) as env:
+                for index in self._indices():
+                    while attempt := self._play(env, index):
+                        self._news.put(attempt)
+                        if attempt.outcome != "fault":
+                            break
+        except BaseException as error:
+            self._news.put(error)
+        finally:
+            self._news.put(None)
+
+    def _indices(self) -> Iterator[int]:
+        with contextlib.suppress(IndexError):
+            while not self._is_stopping:
+                yield self.left.popleft()
+
+    def _play(self, env: Any, index: int) -> Episode | None:
+        """None if the evaluation is stopping."""
+        place, seed = divmod(index, len(self.seeds))
+        seed, scenario, total, steps = self.seeds[seed], self.scenarios[place], 0.0, 0
+
+        def ended(outcome: Any, **facts: Any) -> Episode:
+            now = time.time()
+            return Episode(
+                index=index,
+                seed=seed,
+                scenario=scenario,
+                outcome=outcome,
+                time=now,
+                steps=steps,
+                **facts,
+            )
+
+        try:
+            observation, _ = env.reset(seed=seed, options=copy.deepcopy(scenario))
+        except PoisonInput as error:
+            return ended("failed", fault=str(error))
+        act = self._policy() if isinstance(self._policy, type) else self._policy
+        env.action_space.seed(seed)
+        while not self._is_stopping:
+            action = env.action_space.sample() if isinstance(act, str) else act(observation)
+            observation, reward, terminated, truncated, info = env.step(action)
+            if FAULT_KEY in info and not terminated:  # a penalised step is real
+                self._faults[index] += 1
+                is_last = self._faults[index] >= self.attempts
+                return ended("failed" if is_last else "fault", fault=str(env.last_fault))
+            total, steps = total + float(reward), steps + 1
+            if terminated or truncated or steps == self.max_steps:
+                return ended("completed", episode_return=total, terminated=bool(terminated))
+        return None

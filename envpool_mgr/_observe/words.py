@@ -1,0 +1,81 @@
+"""A pool's status in words, for the page and the terminal alike."""
+
+from __future__ import annotations
+
+import time
+
+from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.status import PoolStatus, SlotStatus
+
+SLOT_HEADINGS = (
+    "Slot",
+    "State",
+    "Address",
+    "Process",
+    "Holder",
+    "Uptime",
+    "Restarts",
+    "Last fault",
+)
+
+
+def span(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def headline(status: PoolStatus) -> str:
+    episodes = status.counts.episodes
+    return (
+        f"{status.ready} of {status.desired} ready, {status.leases} leased, {status.waiters} "
+        f"waiting. Uptime {status.uptime:.1%} over {span(time.time() - status.started_at)}. "
+        f"{episodes['fault']} of {sum(episodes.values())} episodes cut ({status.cut_share:.1%})."
+    )
+
+
+def slot_row(slot: SlotStatus) -> tuple[str, ...]:
+    state = "draining" if slot.draining else slot.state
+    holders = slot.holders[:2] + (f"{len(slot.holders) - 2} more",) * (len(slot.holders) > 2)
+    last = slot.last_failure or ""
+    # One that is failing now has no incident until it is restarted.
+    if slot.last_incident and (slot.state == "ready" or not last):
+        last = f"{span(time.time() - slot.last_incident[0])} ago, {slot.last_incident[1]}"
+    return (
+        str(slot.slot),
+        "drained" if slot.drained and state == "stopped" else state,
+        slot.endpoint.address if slot.endpoint else "",
+        str(slot.pid or ""),
+        ", ".join(holders),
+        f"{slot.uptime:.1%}",
+        str(sum(slot.restarts.values())),
+        last,
+    )
+
+
+def in_full(incident: Incident) -> str:
+    facts = {
+        "Time": moment(incident.time),
+        "Pool": incident.pool,
+        "Event": f"{incident.event}, {incident.kind}",
+        "Detail": incident.detail,
+        "Slot": incident.slot,
+        "Generation": incident.generation,
+        "Exit": incident.exit_signal or incident.exit_code,
+        "Holder": incident.holder,
+        "Operation": incident.operation,
+        "Seed": incident.seed,
+        "Episode": incident.episode,
+        "Step": incident.step,
+        "Last actions": incident.recent_actions or None,
+    }
+    lines = [f"{name + ':':14}{value}" for name, value in facts.items() if value is not None]
+    for title, text in (("The server's log", incident.log_tail), ("The stack", incident.stack)):
+        if text:
+            lines += ["", f"{title} ends:", *(f"  {line}" for line in text.rstrip().split("\n"))]
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""Evaluation, on an env behind a real ZeroMQ socket."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("zmq")
+
+from envpool_mgr import Command, ConfigError, evaluate, read_evaluation
+from tests.support import cli, cli_process, until, zmq_sim
+
+OLD = Path(__file__).parent / "data/results-v1.jsonl"
+
+
+@pytest.fixture
+def pool(make_pool, tmp_path):
+    argv = [sys.executable, zmq_sim.__file__, "{port}", tmp_path]
+    return make_pool(Command(argv, probe=zmq_sim.probe), size=2, name="sim", probe_timeout=1)
+
+
+@pytest.fixture
+def run(pool, tmp_path):
+    def run(policy=zmq_sim.policy, **options):
+        options = {"output": tmp_path / "out.jsonl", "step_timeout": 2, "seeds": 4, **options}
+        return evaluate(zmq_sim.make, policy, pool=pool, **options)
+
+    return run
+
+
+def test_2000_episodes_get_past_number_297(run, tmp_path):
+    for name in ("hang-297", "die-900", "always-1999"):
+        (tmp_path / name).touch()
+    result = run(seeds=2000)
+    assert result.returns == list(range(1999))
+    counts = {"planned": 2000, "attempted": 2000, "completed": 1999, "rerun": 3, "failed": 1}
+    interval = pytest.approx((999 - 25.319, 999 + 25.319), abs=0.01)
+    assert result.summary() == {**counts, "missing": 1, "mean_return": 999, "interval": interval}
+    assert [a.outcome for a in result.attempts if a.seed == 1999] == ["fault", "fault", "failed"]
+    assert "INCOMPLETE" in str(result)
+    assert read_evaluation(tmp_path / "out.jsonl") == result == run(seeds=2000)
+    (tmp_path / "always-1999").unlink()
+    assert run(seeds=2000, retry_failed=True).returns == list(range(2000))
+
+
+def test_after_sigkill_the_same_command_resumes(pool, tmp_path):
+    pool.publish()
+    output = tmp_path / "evaluation.jsonl"
+    command = ["evaluate", "tests.support.zmq_sim:make", "--pool", "sim", "--seeds", "300"]
+    command += ["--policy", "tests.support.zmq_sim:policy", "--workers", "1"]
+    (tmp_path / "hang-100").touch()
+    with cli_process(tmp_path, *command):
+        until(lambda: output.exists() and output.read_text().count("\n") == 101, timeout=60)
+        assert "Another evaluation is writing" in cli(tmp_path, *command, status=1)
+    with output.open("a") as file:
+        file.write('{"index":100,"seed":100,"outc')
+    (tmp_path / "always-299").touch()
+    assert "300 attempted, 299 completed, 1 rerun, 1 failed" in cli(tmp_path, *command, status=1)
+    lines = [json.loads(line) for line in output.read_text().splitlines()[1:]]
+    assert [line["return"] for line in lines if "return" in line] == list(range(299))
+    before = output.read_text()
+    assert "seeds was '0 to 299'" in cli(tmp_path, *command, "--seeds", "5-9", status=1)
+    assert output.read_text() == before
+    (tmp_path / "always-299").unlink()
+    summary = cli(tmp_path, *command, "--retry-failed", "--json").splitlines()[0]
+    assert json.loads(summary)["completed"] == 300
+
+
+def test_scenarios_and_a_policy_with_a_memory(run):
+    class Counting:
+        steps = 0
+
+        def __call__(self, observation):
+            assert observation == self.steps
+            self.steps += 1
+            return 0
+
+    result = run(Counting, seeds=[5, 7], scenarios=[{"scale": 1}, {"scale": 10}])
+    assert result.returns == [5, 7, 50, 70]
+    assert result.episodes[2].scenario == {"scale": 10}
+
+
+def test_a_bug_raises_and_what_was_done_is_kept(run, tmp_path):
+    calls = iter(range(6))
+    with pytest.raises(StopIteration):
+        run(lambda observation: next(calls) and 0, workers=1)
+    assert read_evaluation(tmp_path / "out.jsonl").returns == [0, 1]
+
+
+def test_a_file_from_other_settings_or_of_another_kind_is_refused(run, tmp_path):
+    run(lambda observation: 0)
+    with pytest.raises(ConfigError, match="policy was"):
+        run(lambda observation: 1)
+    with pytest.raises(ConfigError, match="label was None, and is now 'step-9'"):
+        run(lambda observation: 0, label="step-9")
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(ConfigError, match="does not hold the results"):
+        run(output=tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_format_1_opens_whole_and_resumes(tmp_path):
+    old = read_evaluation(OLD)
+    assert (old.returns, old.rerun, old.failed, old.missing) == ([18, 30], 1, 1, 2)
+    assert old.interval == pytest.approx((24 - 76.236, 24 + 76.236))
+    copy = Path(shutil.copy(OLD, tmp_path))
+    assert evaluate("CartPole-v1", "random", seeds=4, output=copy).completed == 3
+    for old_text, new_text, message in (
+        ('"version":1', '"version":2', "Upgrade"),
+        ("18.0", "", "Line 2"),
+    ):
+        copy.write_text(OLD.read_text().replace(old_text, new_text))
+        with pytest.raises(ConfigError, match=message):
+            read_evaluation(copy)
