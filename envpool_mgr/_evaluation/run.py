@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -93,13 +93,8 @@ def evaluate(
     }
     with contextlib.closing(Record(Path(output).expanduser(), settings, planned)) as record:
         run.take_up(record.attempts, planned, retry_failed)
-        with (
-            progress_of(planned, planned - len(run.left), is_shown=progress) as show,
-            contextlib.closing(run.ended_attempts(workers)) as ended,
-        ):
-            for attempt in ended:
-                record.add(attempt)
-                show(attempt)
+        with progress_of(planned, planned - len(run.left), is_shown=progress) as show:
+            run.play(workers, record.add, show)
         return Evaluation(settings, planned, tuple(record.attempts))
 
 
@@ -122,8 +117,8 @@ class _Run:
         last = {attempt.index: attempt.outcome for attempt in earlier}
         self.left.extend(index for index in range(planned) if last.get(index) not in over)
 
-    def ended_attempts(self, workers: int) -> Generator[Episode, None, None]:
-        """After an error it still gives what the other workers had ended, and then raises."""
+    def play(self, workers: int, *listeners: Callable[[Episode], None]) -> None:
+        """After an error it still passes on what the other workers had ended, and then raises."""
         threads = [
             threading.Thread(target=self._work, name="envpool-evaluation", daemon=True)
             for _ in range(min(workers, len(self.left)))
@@ -136,7 +131,8 @@ class _Run:
             while working:  # each call of an env has a limit, so news does come
                 news = self._news.get(timeout=_CLOSE_SECONDS if errors else None)
                 if isinstance(news, Episode):
-                    yield news
+                    for listener in listeners:
+                        listener(news)
                 elif news is None:
                     working -= 1
                 else:

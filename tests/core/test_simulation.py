@@ -39,7 +39,7 @@ def test_it_notices_when_late_replies_are_believed(monkeypatch):
 
 
 def test_it_notices_when_a_silent_holders_instance_is_not_restarted(monkeypatch):
-    def trusting(self, holder):
+    def trusting(self, holder, why):
         for ticket in self.ledger.tickets_of(holder):
             if ticket in self.ledger.leases:
                 self.ledger.revoke(ticket, "expired")

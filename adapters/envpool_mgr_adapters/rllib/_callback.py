@@ -108,7 +108,9 @@ def _without_last_step(chunk: Any) -> Any:
     if isinstance(chunk, MultiAgentEpisode):
         return _without_agents_last_steps(chunk)
     shorter = chunk[: len(chunk) - 1]
-    # Slicing clears both.
+    # Slicing clears all of these.
     shorter.is_truncated = True
+    for name in ("agent_id", "module_id", "multi_agent_episode_id"):
+        setattr(shorter, name, getattr(chunk, name))
     shorter.custom_data.update(chunk.custom_data)
     return shorter
