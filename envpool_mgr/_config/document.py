@@ -32,7 +32,9 @@ def read_document(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = (
+        text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    )  # as pasted from the web
     try:
         document: dict[str, Any] = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -85,7 +85,7 @@ def _tables(path: Path) -> dict[str, Any]:
     document = read_document(path)
     with _within(path):
         version, pools = document.get("version", FORMAT_VERSION), document.get("pools")
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             raise ConfigError(f"version is {version!r}, and this release reads {FORMAT_VERSION}.")
         if pools is not None or "pool" in document:
             refuse_unknown(document, ("version", "pools"))

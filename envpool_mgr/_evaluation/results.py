@@ -28,6 +28,10 @@ class Episode(msgspec.Struct, kw_only=True, omit_defaults=True):
     terminated: bool | None = None
     fault: str | None = None
 
+    def __post_init__(self) -> None:
+        if (self.outcome == "completed") != (self.episode_return is not None):
+            raise ValueError("an episode has a return if, and only if, it has completed")
+
 
 @dataclass(frozen=True)
 class Evaluation:

@@ -52,6 +52,7 @@ AS_WRITTEN = {
     "byte-order mark": "\ufeff" + CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "utf-16": CLEAN.encode("utf-16"),
+    "pasted": CLEAN.replace(" = ", "\xa0=\xa0"),
     "no version": CLEAN.replace("version = 1", ""),
     "seconds": CLEAN.replace("= 90", '= "90s"').replace("= 120", '= "120"'),
     "minutes": CLEAN.replace("= 90", '= "1.5 min"').replace("= 120", '= "2m"'),
