@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections import Counter
+from collections.abc import Collection
 
 from envpool_mgr._core import events
 from envpool_mgr._core.agenda import Agenda
@@ -62,6 +63,21 @@ class Machine:
         """Whether the holder should run another episode on this lease."""
         slot = self.ledger.leases.get(ticket)
         return slot is not None and not slot.draining
+
+    def obstacle_to_draining(self, index: int, callers: Collection[int]) -> str | None:
+        """Why its leases might never all come back. `callers` are holders of brief ones.
+
+        Envs that share an instance often step together. If the first to leave had to wait for a
+        seat, the others would never come to the end of their episodes.
+        """
+        slot = self.slots[index]
+        envs = sum(ticket.holder not in callers for ticket in slot.leases)
+        if envs <= 1 or self.ledger.free_seats(without=slot) >= envs - 1:
+            return None
+        return (
+            f"The {envs} holders of slot {index} of {self.rules.name!r} have nowhere to go. Force "
+            "it, which cuts their episodes, or give the pool a spare."
+        )
 
     def summary(self) -> str:
         """The states of the slots, who holds what, and the last failure."""

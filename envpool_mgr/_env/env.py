@@ -270,6 +270,8 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         def attempt(session: Session) -> Any:
             try:
+                if supply.episode and operation != "set_attr":
+                    session.prime(supply.seeds)
                 return session.call(operation, *args, timeout=timeout)
             except Faulted as faulted:
                 if session is self._running:
@@ -331,6 +333,13 @@ def abandon_step(env: ResilientEnv, *, waits: bool) -> None:
                 env._finish_step(True)
     finally:
         env._forget_if_interrupted()
+
+
+def cancel(env: ResilientEnv) -> None:
+    """From another thread: makes the running call give up. Only `close` may follow."""
+    env._supply.is_cancelled = True
+    if (session := env._supply.session) is not None:
+        session.worker.interrupt()
 
 
 def status_of(env: ResilientEnv, history: bool) -> PoolStatus:

@@ -13,6 +13,7 @@ from envpool_mgr._env.env import (
     ResilientEnv,
     abandon_step,
     begin_step,
+    cancel,
     finish_step,
     status_of,
 )
@@ -43,8 +44,9 @@ class EnvGroup:
     ) -> None:
         plans = _plans(factory, num_envs, options)
         self._plan = plans[0]
-        self._helpers = Helpers()
         self._is_inline = self._plan.isolation == "none"
+        # An env in this process may have something that belongs to one thread.
+        self._helpers = Helpers(is_pinned=self._is_inline)
         self._is_in_step = True
         built: dict[int, ResilientEnv] = {}
 
@@ -57,7 +59,7 @@ class EnvGroup:
             self.envs = [built[index] for index in range(len(plans))]
             self._check_spaces()
         except BaseException:
-            self.envs = list(built.values())
+            self.envs = list(built.copy().values())
             self.close()
             raise
         self.batcher = batcher_for(self.envs[0].observation_space, len(self.envs))
@@ -102,7 +104,12 @@ class EnvGroup:
 
     def each(self, work: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T]:
         """Calls `work` with each env's index, side by side."""
-        return self._helpers.run(work, list(range(len(self.envs)) if indices is None else indices))
+        chosen = list(range(len(self.envs)) if indices is None else indices)
+        try:
+            return self._helpers.run(work, chosen)
+        except BaseException:
+            self._is_in_step &= not any(map(self._helpers.is_busy, chosen))  # as after Ctrl-C
+            raise
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""
@@ -124,8 +131,15 @@ class EnvGroup:
         )
 
     def close(self) -> None:
+        def close_one(index: int) -> None:
+            self.envs[index].close()
+
+        busy = [index for index in range(len(self.envs)) if self._helpers.is_busy(index)]
+        for index in busy:  # after Ctrl-C, which must not wait for a reset
+            cancel(self.envs[index])
+            self._helpers.submit(close_one, index)
         try:
-            self.each(lambda index: self.envs[index].close())
+            self.each(close_one, (index for index in range(len(self.envs)) if index not in busy))
         finally:
             self._helpers.close()
 
@@ -171,6 +185,8 @@ def _plans(
         if num_envs not in (None, len(factory)) or not factory:
             raise ConfigError(f"num_envs is {num_envs}, but there are {len(factory)} factories.")
         plans = [EnvPlan(each, options) for each in factory]
+        for plan in plans[1:]:
+            plan.spare_plan = plans[0]
     else:
         number = count("num_envs", num_envs, most=_MAX_ENVS)
         plans = [EnvPlan(factory, options)] * number  # type: ignore[arg-type]

@@ -18,7 +18,9 @@ _Jobs = queue.SimpleQueue[tuple[Callable[[int], Any], Future[Any]] | None]
 class Helpers:
     """Not an executor, whose threads hold up the exit of a run that Ctrl-C has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_pinned: bool) -> None:
+        """If `is_pinned`, each index always has the same thread, and index 0 the caller's."""
+        self._is_pinned = is_pinned
         self._forget()
         after_fork(self, Helpers._forget)
 
@@ -27,8 +29,8 @@ class Helpers:
         if not indices:
             return []
         # After Ctrl-C a thread may still be at its last job, which must come first.
-        is_free = indices[0] not in self._last or self._last[indices[0]].done()
-        futures = [self._submit(work, index) for index in indices[is_free:]]
+        is_free = not self.is_busy(indices[0]) and not (self._is_pinned and indices[0])
+        futures = [self.submit(work, index) for index in indices[is_free:]]
         try:
             own = [work(indices[0])] if is_free else []
         except Exception:
@@ -38,10 +40,13 @@ class Helpers:
             wait(futures)  # each job has limits of its own
         return own + [future.result() for future in futures]
 
+    def is_busy(self, index: int) -> bool:
+        return index in self._last and not self._last[index].done()
+
     def close(self) -> None:
         _end(self._jobs)
 
-    def _submit(self, work: Callable[[int], T], index: int) -> Future[T]:
+    def submit(self, work: Callable[[int], T], index: int) -> Future[T]:
         if index not in self._jobs:
             jobs = self._jobs[index] = queue.SimpleQueue()
             threading.Thread(

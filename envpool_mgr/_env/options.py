@@ -55,6 +55,8 @@ class EnvPlan:
 
     def __init__(self, factory: Factory, options: EnvOptions, *, multi_agent: bool = False) -> None:
         self.multi_agent = multi_agent
+        # Another plan, whose spares this one shares.
+        self.spare_plan: EnvPlan | None = None
         for option in options:
             if option not in EnvOptions.__annotations__:
                 raise _unknown(option)

@@ -34,6 +34,7 @@ class Session:
         # Whether anything may have connected to the leased server.
         self.used = False
         self.episodes = 0
+        self._is_primed = False
         self.seed: int | None = None
         # Faults of kind bad_data since the last episode that worked.
         self.bad_data = 0
@@ -52,6 +53,17 @@ class Session:
         except (Faulted, Raised) as caught:
             problem = caught
         raise self.explain(problem, started + timeout)
+
+    def prime(self, seeds: Seeds) -> None:
+        """Resets a replacement once: a caller who asks it something thinks it has had a reset."""
+        if not (self.episodes or self._is_primed):
+            self._is_primed = True
+            try:
+                self.call("reset", seeds.derive(0), None, timeout=self._plan.reset_timeout)
+            except Faulted:
+                raise
+            except Exception:
+                return  # it cannot do without its options
 
     def episode_began(self, seeds: Seeds) -> None:
         if self._limits and not self.episodes:

@@ -54,6 +54,7 @@ class Supply:
         # What the latest env says about itself.
         self.built: Description | None = None
         self.last_fault: Fault | None = None
+        self.is_cancelled = False
         self.episode = 0
         self.step = 0
         self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
@@ -90,10 +91,14 @@ class Supply:
             nonlocal hopeless
             doing = "build"
             try:
+                if self.is_cancelled:
+                    raise Faulted("crash", "it was cancelled")
                 session = self.session or self._open(deadline, describing)
                 doing = operation
                 return attempt(session)
             except Faulted as faulted:
+                if self.is_cancelled:
+                    raise PoolUnavailable(f"The env of {self.plan.name!r} was closed.") from None
                 hopeless += self._is_suspicious(faulted, doing)
                 fault = self.report(faulted, doing)
                 first_look = faulted.misfit and not self.episode
@@ -177,7 +182,9 @@ class Supply:
     def keep_spares(self) -> None:
         """To be called once an episode has begun, so that no recovery waits for this."""
         if self._spares is None and self.plan.warm_spares and self.plan.isolation == "process":
-            self._spares = spares_for(self.plan, self.source.backend_rule, user=id(self))
+            self._spares = spares_for(
+                self.plan.spare_plan or self.plan, self.source.backend_rule, user=id(self)
+            )
         if self._spares is not None:
             self._spares.refill()
 
@@ -201,6 +208,7 @@ class Supply:
         try:
             self.end_session()
         finally:
+            self.is_cancelled = False
             self._await_burial()
             self.leave_spares(wait=True)
             self.source.close()
@@ -229,7 +237,9 @@ class Supply:
         worker = spare or (InlineWorker() if is_inline else ProcessWorker(plan.recipe.path))
         session = self.session = Session(plan, worker)
         try:
-            if spare is None:  # before the lease, which slow imports should not hold
+            if (
+                spare is None or plan.spare_plan
+            ):  # before the lease, which slow imports should not hold
                 rule = self.source.backend_rule
                 session.call("load", plan.recipe, rule, timeout=plan.import_timeout)
             self._await_burial()

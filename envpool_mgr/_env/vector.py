@@ -91,6 +91,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             indices = self._chosen(options.pop("reset_mask"))
+        self.closed = False
         results = self._group.reset({index: (seeds[index], options) for index in indices})
         self._observations = self._observations or [None] * self.num_envs
         self._ended = [index for index in self._ended if index not in indices]

@@ -116,11 +116,8 @@ class Runtime:
                 return self._check(asker, Ticket(holder, lease))
             case messages.GetStatus(number, history):
                 return self._send(holder, messages.Status(number, self.status(history)))
-            case messages.Order(number, slot, drained, force):
-                self._send(holder, messages.Status(number, self.status()))
-                if 0 <= slot < self._rules.size:
-                    self._dispatch(events.Ordered(slot, drained, force))
-                return None
+            case messages.Order():
+                return self._order(holder, message)
             case messages.Release(_, lease, outcome, detail, rest):
                 self._dispatch(events.Released(Ticket(holder, lease), outcome, detail, rest))
             case messages.EndEpisode(_, lease, worked):
@@ -158,6 +155,17 @@ class Runtime:
             summary=self._machine.summary() + self._pointer(),
             ended=self._machine.ended and self._machine.ended + self._pointer(),
         )
+
+    def _order(self, holder: int, order: messages.Order) -> None:
+        refusal: str | None = f"There is no slot {order.slot}."
+        if 0 <= order.slot < self._rules.size:
+            obstacle = self._machine.obstacle_to_draining(order.slot, self._reusers)
+            refusal = None if order.force else obstacle
+        if refusal is not None:
+            self._send(holder, messages.Refused(order.number, refusal))
+            return
+        self._send(holder, messages.Status(order.number, self.status()))
+        self._dispatch(events.Ordered(order.slot, order.drained, order.force))
 
     def _slot_status(self, index: int, history: bool) -> SlotStatus:
         life = self.instances.lives.get(index)

@@ -11,7 +11,9 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 
 from envpool_mgr_adapters.rllib import configure
+from envpool_mgr_adapters.rllib._registry import Creator
 from tests.support import agents, stub, until
+from tests.support.envs import Puppet
 from tests.support.training import LearnerSpy, UsersCallback, small, transitions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -84,6 +86,13 @@ def test_a_penalty_reaches_every_agent(build, make_pool):
     config, options = with_agents(LearnerSpy.on(small())), {**OPTIONS, "penalty": lambda _: -5}
     train_through_faults(build(configure(config, agents.Trio, pool=make_pool(size=2), **options)))
     assert LearnerSpy.rewards == {1, -5}
+
+
+def test_an_empty_env_config_leaves_the_factorys_default():
+    creator = Creator(lambda config="mine": Puppet(config), {}, multi_agent=False)
+    for given, expected in (({}, "mine"), ({"a": 1}, {"a": 1})):
+        with creator(given) as env:
+            assert env.render_mode == expected
 
 
 def test_two_tune_trials_share_a_pool_and_each_factory_gets_its_env_config(

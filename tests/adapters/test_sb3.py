@@ -1,5 +1,8 @@
 """Real Stable-Baselines3 on real server processes."""
 
+import io
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -46,7 +49,9 @@ def test_the_replay_buffer_has_invented_steps_only_without_the_callback(faulty, 
     model = DQN("MlpPolicy", envs, learning_starts=30, buffer_size=9000, n_steps=n_steps, **SMALL)
     while faults() < 6:
         model.learn(150, callback=FaultCallback() if callback else None, reset_num_timesteps=False)
-    buffer = model.replay_buffer
+    model.save_replay_buffer(saved := io.BytesIO())
+    assert b"envpool" not in saved.getvalue()
+    buffer = pickle.loads(saved.getvalue())
     before, after = buffer.observations[: buffer.pos], buffer.next_observations[: buffer.pos]
     assert (before == after).all(axis=-1).sum() == (0 if callback else faults())
     goes_on = buffer.dones[: buffer.pos - 1] == 0

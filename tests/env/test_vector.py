@@ -198,14 +198,60 @@ def test_wrong_arguments_are_named(make_envs, make_pool):
         envs.step(np.zeros(1))
 
 
-def test_one_spare_serves_the_whole_vector_env(make_envs):
+def test_after_a_fault_a_call_finds_an_env_that_has_been_reset(make_envs):
+    envs = make_envs(Puppet, num_envs=2)
+    envs.reset(seed=0)
+    envs.step(acts(segfault, 0))
+    assert envs.get_attr("steps") == (0, 1)
+
+
+@pytest.mark.parametrize("call", ["reset", "call"])
+def test_after_ctrl_c_in_a_long_call_it_refuses_to_step_and_closes(make_envs, tmp_path, call):
+    here = os.getpid()
+
+    def stall(env):
+        (tmp_path / f"in-{os.getpid()}").touch()
+        until(lambda: len(list(tmp_path.glob("in-*"))) == 2)
+        if env.gravity:
+            os.kill(here, signal.SIGINT)
+        hang_with_gil()
+
+    envs = make_envs(lambda: type("Stalling", (Puppet,), {"stall": stall})(), num_envs=2)
+    envs.reset()
+    envs.set_attr("gravity", [1, 0])
+    with pytest.raises(KeyboardInterrupt):
+        envs.call("stall") if call == "call" else envs.reset(options={"do": stall})
+    with pytest.raises(gym.error.ResetNeeded):
+        envs.step(acts(0, 0))
+    envs.close()  # it would outlast this test's time-out if it waited
+
+
+def test_without_isolation_each_env_stays_on_one_thread(make_envs):
+    class Tied(Puppet):
+        def __init__(self):
+            super().__init__()
+            self.home = threading.get_ident()
+
+        def observe(self):
+            assert threading.get_ident() == self.home
+            return super().observe()
+
+    envs = make_envs(Tied, isolation="none")
+    envs.reset()
+    envs.reset(options={"reset_mask": np.array([False, True, True])})
+    assert sum(envs.step(acts(0, 0, 0))[2].sum() for _ in range(12)) == 6
+
+
+@pytest.mark.parametrize("factory", [Puppet, [Puppet, lambda: Puppet("a"), lambda: Puppet("b")]])
+def test_one_spare_serves_the_whole_vector_env(make_envs, factory):
     def children():
         tree = psutil.Process().children(recursive=True)
         return {p.pid for p in tree if p.name() != "envpool-keeper" and p.ppid() != os.getpid()}
 
-    envs = make_envs(Puppet)
+    envs = make_envs(factory)
     pids = set(envs.reset()[1]["pid"])
     [spare] = until(lambda: children() - pids)
     envs.step(acts(0, segfault, 0))
     assert envs.step(acts(0, 0, 0))[4]["pid"][1] == spare
     until(lambda: len(children()) == 4)
+    assert envs._group.envs[1]._supply.built.render_mode == (None if factory is Puppet else "a")

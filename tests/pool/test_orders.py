@@ -49,3 +49,12 @@ def test_a_drained_slot_stays_out_until_it_is_restarted(make_pool, tmp_path):
     assert pool.status().ready == pool.status().desired == 2
     with pytest.raises(ConfigError, match="from 0 to 1"):
         pool.drain(2)
+
+
+def test_envs_that_would_wait_for_each_other_are_restarted_only_by_force(make_pool):
+    pool = make_pool(capacity=2)
+    with pool.lease(), pool.lease() as lease:
+        with pytest.raises(PoolUnavailable, match="2 holders of slot 0 of 'pool' have nowhere"):
+            pool.restart(0)
+        assert lease.renew()
+        pool.restart(0, force=True)

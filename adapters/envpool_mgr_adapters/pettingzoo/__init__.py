@@ -53,7 +53,18 @@ class ResilientParallelEnv(ParallelEnv):  # type: ignore[misc]
         return self._guard.env.render()
 
     def state(self) -> Any:
-        return self._guard.env.get_wrapper_attr("state")()
+        return self.get_wrapper_attr("state")()
+
+    @property
+    def state_space(self) -> Any:
+        return self.get_wrapper_attr("state_space")
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """As for `ResilientEnv`, and so is `set_wrapper_attr`."""
+        return self._guard.env.get_wrapper_attr(name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        self._guard.env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
         self._guard.env.close()

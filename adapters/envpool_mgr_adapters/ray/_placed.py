@@ -25,12 +25,14 @@ from envpool_mgr.extend import (
     load_error,
     this_machine,
 )
+from envpool_mgr_adapters.ray._names import short
 from envpool_mgr_adapters.ray._needs import Needs
 
 logger = logging.getLogger("envpool_mgr.ray")
 
 _WAIT_SECONDS = 60.0
 _STOP_SECONDS = 15.0
+_KEEP_SECONDS = 5.0
 _LOST = Exit(-9, cause="was lost with its node or its supervisor")
 
 
@@ -70,7 +72,7 @@ class Supervisor:
             gpus=tuple(map(str, ray.get_gpu_ids())),
         )
         self._instance = own = self._backend.start(launch)
-        node = ray.get_runtime_context().get_node_id()
+        node = short(ray.get_runtime_context().get_node_id())
         return Instance(
             endpoint=own.endpoint,
             pid=own.pid,
@@ -104,6 +106,7 @@ class _Remote(Instance):
     slot: int
     supervisor: Any
     error: Exception | None = None
+    has_passed: bool = False
     is_stopped: bool = False
     has_settled: threading.Event = field(default_factory=threading.Event)
 
@@ -116,10 +119,13 @@ class Placed(Backend):
         self._actor = ray.remote(Supervisor).options(
             **needs.as_options(), max_concurrency=16, scheduling_strategy="SPREAD"
         )
-        self._supervisors: dict[int, Any] = {}
+        self._stopped: dict[int, _Remote] = {}
+        self._lock = threading.Lock()
 
     def start(self, launch: Launch) -> Instance:
-        supervisor = self._supervisors.pop(launch.slot, None) or self._actor.remote(self._pickled)
+        with self._lock:
+            last = self._stopped.pop(launch.slot, None)
+        supervisor = self._actor.remote(self._pickled) if last is None else last.supervisor
         instance = _Remote(endpoint=Endpoint("", 0), slot=launch.slot, supervisor=supervisor)
         threading.Thread(target=self._watch, args=(instance, launch), daemon=True).start()
         return instance
@@ -134,6 +140,7 @@ class Placed(Backend):
         if instance.error is not None:
             raise StartFailed(describe_error(instance.error))
         _call(instance.supervisor, timeout + 1, "probe", timeout)
+        instance.has_passed = True
 
     def stop(self, instance: Instance, grace: float) -> None:
         assert isinstance(instance, _Remote)
@@ -143,7 +150,8 @@ class Placed(Backend):
         with contextlib.suppress(Exception):
             if instance.has_settled.is_set():
                 _call(instance.supervisor, grace + _STOP_SECONDS, "stop", grace)
-                self._supervisors[instance.slot] = instance.supervisor
+            if instance.has_passed:  # or its node may be the trouble, so Ray chooses again
+                self._keep_briefly(instance)
                 return
         ray.kill(instance.supervisor)  # and its keeper then ends the instance
 
@@ -153,6 +161,19 @@ class Placed(Backend):
             if instance.has_settled.is_set():
                 return int(_call(instance.supervisor, _STOP_SECONDS, "memory"))
         return 0
+
+    def _keep_briefly(self, stopped: _Remote) -> None:
+        """For the slot's next instance. If none comes, as after a drain, its resources go free."""
+
+        def let_go() -> None:
+            with self._lock:
+                if self._stopped.get(stopped.slot) is stopped:
+                    ray.kill(self._stopped.pop(stopped.slot).supervisor)
+
+        self._stopped[stopped.slot] = stopped
+        timer = threading.Timer(_KEEP_SECONDS, let_go)
+        timer.daemon = True
+        timer.start()
 
     def _watch(self, instance: _Remote, launch: Launch) -> None:
         """Each wait here ends when the instance is stopped, at `startup_timeout` if not before."""
@@ -178,7 +199,8 @@ def _complaint(problem: str) -> None:
 
 
 def _call(supervisor: Any, timeout: float | None, method: str, *args: Any) -> Any:
-    result, error = ray.get(supervisor.call.remote(method, *args), timeout=timeout)
+    # Not ray.get, which warns in an async actor even on a thread of our own.
+    result, error = supervisor.call.remote(method, *args).future().result(timeout)
     if error is not None:
         raise load_error(error, "on the instance's node")
     return result

@@ -13,7 +13,7 @@ from typing import Any
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
 from envpool_mgr.extend import Backend, PoolInfo, info_of, needs_extra, pickled, read_pool
-from envpool_mgr_adapters.ray._names import NAMESPACE, relay_address
+from envpool_mgr_adapters.ray._names import NAMESPACE, node_here, relay_address, short
 from envpool_mgr_adapters.ray._needs import Needs
 
 logger = logging.getLogger("envpool_mgr.ray")
@@ -135,9 +135,11 @@ class RayPool(Pool):
             if cluster not in (None, here):
                 info = _ask_for_info(_coordinator_of(info.name), info.name)
             cluster, node = here, sys.modules["ray"].get_runtime_context().get_node_id()
-            address = relay_address(cluster, info.name, node)
-            info = dataclasses.replace(info, address=address, node=node)
-        super().__setstate__(info)
+        else:
+            assert cluster is not None
+            node = node_here(cluster, info.name, info.node or "")
+        address = relay_address(cluster, info.name, node)
+        super().__setstate__(dataclasses.replace(info, address=address, node=short(node)))
         self._cluster = cluster
         self._owned = None
 

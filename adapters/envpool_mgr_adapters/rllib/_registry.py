@@ -30,7 +30,9 @@ class Creator:
         self._is_id = isinstance(factory, str)
         self._keyword = _config_parameter(factory, skip=options.get("pool") is not None)
         if self._keyword is not None and callable(factory):
-            factory = functools.partial(factory, **{self._keyword: {}})
+            parameter = inspect.signature(factory).parameters[self._keyword]
+            if parameter.default is parameter.empty:  # or an empty env_config would replace that
+                factory = functools.partial(factory, **{self._keyword: {}})
         self.plan = EnvPlan(factory, options, multi_agent=multi_agent)
 
     def __call__(self, env_config: Mapping[str, Any]) -> gym.Env[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,6 +45,8 @@ class FaultCallback(BaseCallback):
                 "FaultCallback cannot mend a HerReplayBuffer, or one without "
                 "handle_timeout_termination."
             )
+        if self._is_off_policy:
+            buffer.add = _MendingAdd(buffer)
         self._tell_env(True)
 
     def _on_rollout_start(self) -> None:
@@ -55,8 +58,8 @@ class FaultCallback(BaseCallback):
             if not is_invented(info):
                 continue
             info.pop("episode", None)
-            self._cells.append((self._buffer.pos, env))
             if not self._is_off_policy:
+                self._cells.append((self._buffer.pos, env))
                 # Its error is then zero, so nothing leaks back into earlier advantages.
                 del info["terminal_observation"]
                 self.locals["rewards"][env] = self.locals["values"][env].item()
@@ -64,16 +67,10 @@ class FaultCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.logger.record("envpool/faults", self.faults)
-        if self._is_off_policy:
-            _overwrite(self._buffer, self._cells)
-        elif type(self._buffer) in (RolloutBuffer, DictRolloutBuffer):  # others need sequences
+        if type(self._buffer) in (RolloutBuffer, DictRolloutBuffer):  # others need sequences
             _leave_out(self._buffer, self._cells)
-        self._cells.clear()
 
     def _on_training_end(self) -> None:
-        if self._is_off_policy:  # another callback may have stopped it in mid-rollout
-            _overwrite(self._buffer, [cell for cell in self._cells if cell[0] != self._buffer.pos])
-        self._cells.clear()
         self._tell_env(False)
 
     def _tell_env(self, is_there: bool) -> None:
@@ -92,6 +89,22 @@ def _leave_out(buffer: Any, cells: list[tuple[int, int]]) -> None:
         return (batch for batch in type(buffer).get(buffer, batch_size) if batch is not None)
 
     buffer._get_samples, buffer.get = get_samples, get
+
+
+class _MendingAdd:
+    """A replay buffer's `add`, after which it is clean even if it is saved, or `learn` raises."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def __call__(self, *transition: Any) -> None:
+        buffer, row, infos = self._buffer, self._buffer.pos, transition[-1]
+        type(buffer).add(buffer, *transition)
+        _overwrite(buffer, [(row, env) for env, info in enumerate(infos) if is_invented(info)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved buffer loads without this package."""
+        return functools.partial, (type(self._buffer).add, self._buffer)
 
 
 def _overwrite(buffer: Any, cells: list[tuple[int, int]]) -> None:

@@ -50,12 +50,14 @@ def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
     pool.wait_ready(200)
     slots = pool.status().slots
     devices = {(slot.node, psutil.Process(slot.pid).cmdline()[-1]) for slot in slots}
-    assert devices == {(node.node_id, gpu) for node in nodes for gpu in "01"}
+    assert devices == {(node.node_id[:16], gpu) for node in nodes for gpu in "01"}
     assert {slot.endpoint.host for slot in slots} == {real_ray.nodes()[0]["NodeManagerAddress"]}
 
     holders = [holder_on(node) for node in reversed(nodes)]
     (dead, first), (frozen, second) = (real_ray.get(h.lease.remote(pool)) for h in holders)
-    assert [slots[first].node, slots[second].node] == [node.node_id for node in reversed(nodes)]
+    assert [slots[first].node, slots[second].node] == [
+        node.node_id[:16] for node in reversed(nodes)
+    ]
     assert scrape(pool.serve_metrics())("leases") == 2
     os.kill(dead, signal.SIGKILL)
     os.kill(frozen, signal.SIGSTOP)
@@ -65,6 +67,23 @@ def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
         1,
         1,
     )
+
+
+def test_a_drained_slot_gives_its_resources_back(nodes, make_ray_pool):
+    pool = make_ray_pool(resources={"sim": 1})
+    pool.wait_ready(200)
+    until(lambda: real_ray.available_resources()["sim"] == 3)
+    pool.drain(0)
+    until(lambda: real_ray.available_resources()["sim"] == 4)
+
+
+def test_a_handle_from_another_machine_works_in_a_process_without_ray(make_ray_pool, tmp_path):
+    pool = make_ray_pool()
+    (tmp_path / "handle").write_bytes(
+        pickle.dumps(pool).replace(pool._info.node.encode(), b"0" * 16)  # a node that is not here
+    )
+    source = "import pickle; print(pickle.load(open('handle', 'rb')).lease(timeout=60).slot)"
+    assert output_of(tmp_path, source, cwd=tmp_path) == "0\n"
 
 
 def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
@@ -150,7 +169,7 @@ def test_ppo_goes_on_after_the_loss_of_a_node_a_runner_and_the_coordinator(
 
     heir = ray.add_node(num_cpus=0, resources={"rig": 3})
     ray.remove_node(doomed, allow_graceful=False)
-    train_until(lambda result: {slot.node for slot in pool.status().slots} == {heir.node_id})
+    train_until(lambda result: {slot.node for slot in pool.status().slots} == {heir.node_id[:16]})
 
     os.kill(
         algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid())[-1], signal.SIGKILL
