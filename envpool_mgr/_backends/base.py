@@ -83,6 +83,10 @@ class Backend(abc.ABC):
         It may be dead or frozen, or have been stopped already. If this raises it is called again.
         """
 
+    def describe(self) -> str:
+        """What it serves, the same in every run, with no secret. An evaluation records it."""
+        return type(self).__name__
+
     def memory(self, instance: Instance) -> int:
         """The bytes that `recycle_memory` is compared with."""
         return tree_memory(instance.pid) if instance.pid else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -125,6 +126,12 @@ class Command(Backend):
         assert isinstance(instance, _Launched)
         instance.process.stop(grace)
         instance.group.release()
+
+    def describe(self) -> str:
+        # Folders differ from run to run, and a word may be a key.
+        words = [os.path.basename(word) for word in self._argv[1:] if not os.path.isdir(word)]
+        digest = hashlib.sha256(shlex.join(words).encode(errors="replace")).hexdigest()[:8]
+        return f"{os.path.basename(self._argv[0])} {digest}"
 
     def _values(self, endpoint: Endpoint, slot: int) -> dict[str, str]:
         gpu = self._gpus[slot % len(self._gpus)] if self._gpus else None

@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
+from envpool_mgr._backends.process import is_frozen
 from envpool_mgr._env.recipe import Factory
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._pool import registry
-from envpool_mgr._pool.pool import Pool
+from envpool_mgr._pool.pool import Pool, info_of
 from envpool_mgr._references import resolve
 
 PoolOption = Annotated[str | None, typer.Option(help="The pool's name, if there are several.")]
@@ -29,7 +30,14 @@ def served_pools(name: str | None) -> list[Pool]:
         raise PoolUnavailable(
             "No pool of yours is running on this machine. Start one with `envpool-mgr serve`."
         )
-    return [Pool.connect(each) for each in names]
+    pools = [Pool.connect(each) for each in names]
+    for pool in pools:
+        if (info := info_of(pool)).node is None and is_frozen(info.owner_pid):
+            raise PoolUnavailable(
+                f"Pool {pool.name!r} cannot answer: its owner is stopped, as by Ctrl-Z. Let it go "
+                f"on with fg, or with: kill -CONT {info.owner_pid}"
+            )
+    return pools
 
 
 def served_pool(name: str | None) -> Pool:
@@ -57,6 +65,8 @@ def chosen_factory(env: str | None, pool: Pool | None) -> Factory:
                 f"With a pool, ENV must be a module:factory of the Endpoint; got {env!r}. "
                 "For a pool of gRPC servers, leave it out."
             )
+        if env is None and not info_of(pool).backend.startswith("serve-env"):
+            print("No ENV is named, so the servers are taken to speak env.proto.", file=sys.stderr)
         return resolve("ENV", env or "envpool_mgr:GrpcEnv")
     if env is None:
         raise ConfigError("Name an ENV, or a pool of gRPC servers with --config.")

@@ -1,8 +1,13 @@
 """`envpool-mgr evaluate`."""
 
+import contextlib
 import json as jsonlib
 import logging
+import os
 import re
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +15,7 @@ import typer
 
 from envpool_mgr import _evaluation
 from envpool_mgr._cli.choosing import ConfigOption, chosen_factory, chosen_pool
+from envpool_mgr._cli.serving import ending_signals
 from envpool_mgr._cli.text import JsonOption, log_to_terminal, print_json, say
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._references import resolve
@@ -45,6 +51,9 @@ def evaluate(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try the failed episodes again.")
     ] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Resume even if env or policy look different.")
+    ] = False,
     step_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.")] = None,
     reset_timeout: Annotated[float | None, typer.Option(help="Seconds for one reset.")] = None,
     acquire_timeout: Annotated[float | None, typer.Option(help="Seconds of outage.")] = None,
@@ -57,12 +66,24 @@ def evaluate(
     Example: envpool-mgr evaluate CartPole-v1 --policy random --seeds 100
     """
     log_to_terminal(logging.WARNING)
-    with chosen_pool(config, pool) as chosen:
-        factory = chosen_factory(env, chosen)
-        try:
+    for number in ending_signals():
+        signal.signal(number, signal.default_int_handler)
+
+    def report(result: _evaluation.Evaluation, last_line: str) -> None:
+        if json:
+            print_json(result.summary())
+        else:
+            say(f"{result}\n{last_line}")
+
+    has_begun = False
+    try:
+        with _output_to_stderr(json), chosen_pool(config, pool) as chosen:
+            factory = chosen_factory(env, chosen)
+            act: Any = "random" if policy == "random" else resolve("--policy", policy)
+            has_begun = True
             result = _evaluation.evaluate(
                 factory,
-                "random" if policy == "random" else resolve("--policy", policy),
+                act,
                 output=output,
                 seeds=_seeds(seeds),
                 scenarios=_scenarios(scenarios) if scenarios else None,
@@ -71,20 +92,30 @@ def evaluate(
                 max_steps=max_steps,
                 label=label,
                 retry_failed=retry_failed,
+                trust_code=trust_code,
                 pool=chosen,
                 step_timeout=step_timeout,
                 reset_timeout=reset_timeout,
                 acquire_timeout=acquire_timeout,
             )
-        except BaseException as error:
-            if not isinstance(error, ConfigError) and output.is_file() and not json:
-                say(f"{_evaluation.read_evaluation(output)}\nThe same command resumes.")
-            raise
-    if json:
-        print_json(result.summary())
-    else:
-        say(f"{result}\nResults:     {output}")
+    except BaseException as error:
+        if has_begun and not isinstance(error, ConfigError) and output.is_file():
+            report(_evaluation.read_evaluation(output), "The same command resumes.")
+        raise
+    report(result, f"Results:     {output}")
     raise typer.Exit(bool(result.missing))
+
+
+@contextlib.contextmanager
+def _output_to_stderr(is_wanted: bool) -> Iterator[None]:
+    """What an env or a policy prints would spoil the JSON."""
+    with open(os.dup(1), "wb") as kept:
+        os.dup2(2 if is_wanted else 1, 1)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            os.dup2(kept.fileno(), 1)
 
 
 def _seeds(text: str) -> Any:

@@ -9,10 +9,10 @@ import typer
 
 from envpool_mgr._cli.choosing import served_names, served_pools
 from envpool_mgr._cli.text import JsonOption, console, log_to_terminal, print_json, say, table
-from envpool_mgr._config import read_pools
+from envpool_mgr._config import read_pool, read_pools
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe import words
-from envpool_mgr._observe.incidents import Incident, read_incidents
+from envpool_mgr._observe.incidents import FILE_NAME, Incident, read_incidents
 from envpool_mgr._pool.pool import Pool
 
 _LATEST = 10
@@ -23,7 +23,7 @@ def incidents(
         Path | None,
         typer.Argument(
             metavar="[PATH]",
-            help="A journal, a log_dir or a pool.toml. Default: the served pools, else pool.toml.",
+            help="A journal, a log_dir or a pool.toml. Default: ./pool.toml, else what is served.",
         ),
     ] = None,
     pool: Annotated[str | None, typer.Option(help="Only the pool of this name.")] = None,
@@ -37,7 +37,7 @@ def incidents(
     Example: envpool-mgr incidents --show -1
     """
     log_to_terminal(logging.WARNING)
-    places = _places(source)
+    places = _places(source, pool)
     found = [each for place in places for each in read_incidents(place)]
     found = sorted((each for each in found if pool in (None, each.pool)), key=lambda i: i.time)
     if show is not None:
@@ -49,23 +49,38 @@ def incidents(
     elif show is not None:
         say(words.in_full(found[0]))
     elif found:
+        say(f"From {', '.join(map(str, places))}")
         _summarise(found)
     else:
         say(f"No incidents{f' of pool {pool!r}' if pool else ''} in {', '.join(map(str, places))}.")
 
 
-def _places(source: Path | None) -> list[Path]:
-    if source is None and (served_names() or not Path("pool.toml").exists()):
-        return list(dict.fromkeys(pool.log_dir for pool in served_pools(None)))
-    source = source or Path("pool.toml")
+def _places(source: Path | None, name: str | None) -> list[Path]:
+    """Raises `ConfigError` rather than let a missing journal look like an empty one."""
+    if source is None:
+        served, file = served_names(), Path("pool.toml")
+        is_ours = file.exists() and name not in served
+        if not is_ours or (not name and {c.name for c in read_pools(file, Pool)} <= set(served)):
+            return list(dict.fromkeys(pool.log_dir for pool in served_pools(name)))
+        source = file
     if not source.exists():
         raise ConfigError(f"{source} does not exist.")
+    if source.is_dir() and not any(source.glob(f"{FILE_NAME}*")) and not any(source.glob("*.log")):
+        raise ConfigError(f"{source} has no {FILE_NAME}, and no log of a pool.")
     if source.suffix != ".toml":
         return [source]
-    folders = [config.options.get("log_dir") for config in read_pools(source, Pool)]
-    if not any(folders):
-        raise ConfigError(f"{source} sets no log_dir. Name the folder that `serve` printed.")
-    return [folder for folder in dict.fromkeys(folders) if folder and folder.exists()]
+    places, served = [], served_names()
+    for config in [read_pool(source, name, Pool)] if name else read_pools(source, Pool):
+        own = config.options.get("log_dir")
+        folder = own or (Pool.connect(config.name).log_dir if config.name in served else None)
+        if folder is not None and folder.exists():
+            places.append(folder)
+        else:
+            why = "has not run yet" if own else "has no log_dir: name the folder that serve printed"
+            logging.getLogger("envpool_mgr").warning("Pool %r %s.", config.name, why)
+    if not places:
+        raise ConfigError(f"There is no journal of {source} to read.")
+    return list(dict.fromkeys(places))
 
 
 def _summarise(found: list[Incident]) -> None:

@@ -1,5 +1,6 @@
 """`envpool-mgr restart` and `envpool-mgr drain`."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -33,7 +34,8 @@ def drain(
     Example: envpool-mgr drain 2
     """
     _announced(pool, slot, force).drain(slot, force=force, timeout=timeout)
-    say(f"Slot {slot} is drained. `envpool-mgr restart {slot}` brings it back.")
+    which = f" --pool {shlex.quote(pool)}" if pool else ""
+    say(f"Slot {slot} is drained. `envpool-mgr restart {slot}{which}` brings it back.")
 
 
 def _announced(name: str | None, slot: int, force: bool) -> Pool:

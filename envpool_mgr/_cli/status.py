@@ -26,7 +26,7 @@ def status(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show each slot of the pools that you serve on this machine.
+    """Show each slot of the pools that you serve on this machine. Exits with 1 if one has given up.
 
     Example: envpool-mgr status --watch
     """
@@ -48,15 +48,16 @@ def status(
             else:
                 out.print(view)
             if not watch:
-                return
+                raise typer.Exit(any(each.ended for each in statuses))
             time.sleep(_WATCH_SECONDS)
 
 
 def _view(status: PoolStatus) -> Group:
     style = "bold" if status.ready >= status.desired else "bold red"
     lines = [f"Pool {status.name!r}: {words.headline(status)}", *filter(None, [status.ended])]
+    page = Text(f"Status page: {harmless(status.page)}\n" if status.page else "")
     rows = map(words.slot_row, status.slots)
-    return Group(Text(harmless("\n".join(lines)), style), table(words.SLOT_HEADINGS, rows))
+    return Group(Text(harmless("\n".join(lines)), style), table(words.SLOT_HEADINGS, rows), page)
 
 
 def _as_json(status: PoolStatus) -> dict[str, object]:

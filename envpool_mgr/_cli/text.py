@@ -56,7 +56,7 @@ def print_json(value: object) -> None:
 
 def explained(error: Exception) -> str:
     """Our own errors speak for themselves. Any other is given with the line that raised it."""
-    if isinstance(error, EnvPoolError | ModuleNotFoundError):
+    if isinstance(error, EnvPoolError) or isinstance(error.__cause__, ModuleNotFoundError):
         return str(error)
     cause = error.__cause__
     own = "".join(traceback.format_tb(error.__traceback__))

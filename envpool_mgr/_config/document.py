@@ -38,7 +38,7 @@ def read_document(path: Path) -> dict[str, Any]:
     try:
         document: dict[str, Any] = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(
-            f'{path} is not TOML: {error}. Text, and a value with a unit, need "straight quotes".'
-        ) from None
+        is_value = str(error).startswith(("Invalid value", "Expected newline"))
+        hint = ' Text, and a value with a unit, need "straight quotes".' * is_value
+        raise ConfigError(f"{path} is not TOML: {error}.{hint}") from None
     return document

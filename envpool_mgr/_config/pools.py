@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._config.document import read_document
 from envpool_mgr._config.values import converted, parameters_of, refuse_unknown
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._options import count
 from envpool_mgr._references import resolve
 
 FORMAT_VERSION = 1
@@ -87,6 +89,8 @@ def _tables(path: Path) -> dict[str, Any]:
         version, pools = document.get("version", FORMAT_VERSION), document.get("pools")
         if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             raise ConfigError(f"version is {version!r}, and this release reads {FORMAT_VERSION}.")
+        if "gateway" in document:
+            raise ConfigError("A gateway belongs to a pool: write [pools.NAME.gateway].")
         if pools is not None or "pool" in document:
             refuse_unknown(document, ("version", "pools"))
         if not (pools and type(pools) is dict and all(type(t) is dict for t in pools.values())):
@@ -97,7 +101,7 @@ def _tables(path: Path) -> dict[str, Any]:
 def _read(path: Path, name: str, table: dict[str, Any], pool: type) -> PoolConfig:
     folder = path.absolute().parent
     if str(folder) not in sys.path:  # the file may name modules beside it
-        sys.path.append(str(folder))
+        sys.path.insert(0, str(folder))
     with _within(path, f"pools.{name}"):
         kind = _backend_class(table)
         of_pool = {k: p for k, p in parameters_of(pool).items() if k not in ("backend", "name")}
@@ -119,6 +123,7 @@ def _read(path: Path, name: str, table: dict[str, Any], pool: type) -> PoolConfi
             for key, annotation in (("host", "str"), ("port", "int"))
             if f"metrics_{key}" in table
         }
+        count("metrics_port", metrics.get("port", 0), least=0, most=65535)
     with _within(path, f"pools.{name}.gateway"):
         gateway = _gateway(table["gateway"], folder) if "gateway" in table else None
     return PoolConfig(path, name, kind, arguments, options, metrics, gateway)
@@ -127,8 +132,9 @@ def _read(path: Path, name: str, table: dict[str, Any], pool: type) -> PoolConfi
 def _backend_class(table: dict[str, Any]) -> Any:
     implied = "attached" if "addresses" in table else "grpc" if "target" in table else "command"
     if implied == "command" and "backend" not in table and "command" not in table:
-        slips = [key for key in table if key.lower().startswith(("ad", "url"))]
-        refuse_unknown(slips, ["addresses"])
+        others = ["addresses", "backend", "target", "url"]
+        slips = [key for key in table if difflib.get_close_matches(key, others, cutoff=0.75)]
+        refuse_unknown(slips, others[:3])
     kind = _named("backend", table.get("backend", implied), _BACKENDS)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):
         raise ConfigError(f"backend must name a subclass of Backend; got {kind!r}.")
@@ -159,7 +165,9 @@ def _probe(value: Any) -> Any:
         refuse_unknown(value, ("path", "headers"), "key of probe")
         converted("headers", value.get("headers", {}), "Mapping", Path())
         return HttpProbe(**value)
-    if isinstance(value, str) and (value.startswith("/") or "://" in value):
+    if isinstance(value, str) and "://" in value:
+        raise ConfigError(f"probe must be only the path, such as '/health'; got {value!r}.")
+    if isinstance(value, str) and value.startswith(("/", "health")):
         return HttpProbe(value)
     found = _named("probe", value, _PROBES)
     return found() if isinstance(found, type) else found

@@ -29,6 +29,24 @@ _BYTES = {"": 1, "b": 1} | {
 }
 _WORDS = ("command", "args")
 _PATHS = ("cwd", "log_dir", "path")
+# What people mean by a key that is spelt like another.
+_MEANT = {
+    **dict.fromkeys(("argv", "cmd", "exec", "run"), "command"),
+    **dict.fromkeys(("count", "instances", "replicas", "slots", "workers"), "size"),
+    **dict.fromkeys(("health", "health_check", "healthcheck"), "probe"),
+    **dict.fromkeys(("address", "url", "urls"), "addresses"),
+    "port": "first_port",
+    "type": "backend",
+}
+_ADVICE = {
+    **dict.fromkeys(
+        ("step_timeout", "reset_timeout", "acquire_timeout"), "It is an option of the env."
+    ),
+    "name": "A pool's name is its heading, as in [pools.sim].",
+    "path": 'It belongs to backend = "carla".',
+    "args": 'It belongs to backend = "sumo" and others. Put a command\'s words in command.',
+}
+_OF_A_SHELL = {"&", "&&", "|", "||", ">", ">>", "<", "2>&1"}
 # By a word of the parameter's annotation.
 _TYPES: dict[str, tuple[type, str]] = {
     "bool": (bool, "true or false"),
@@ -60,7 +78,10 @@ def parameters_of(kind: type) -> dict[str, inspect.Parameter]:
 def refuse_unknown(keys: Collection[str], known: Collection[str], what: str = "key") -> None:
     for key in keys:
         if key not in known:
-            tidy = {"argv": "command"}.get(key, key.lower().replace("-", "_"))
+            tidy = key.lower().replace("-", "_")
+            tidy = _MEANT[tidy] if _MEANT.get(tidy) in known else tidy
+            if what == "key" and tidy in _ADVICE and "size" in known:
+                raise ConfigError(f"There is no key {key!r} here. {_ADVICE[tidy]}")
             nearest = difflib.get_close_matches(tidy, list(known), n=1, cutoff=0)
             raise ConfigError(f"There is no {what} {key!r}. The nearest is {nearest[0]!r}.")
 
@@ -85,7 +106,7 @@ def converted(key: str, value: Any, annotation: object, folder: Path) -> Any:
         wanted = " or ".join(dict.fromkeys(words for _, words in allowed))
         raise ConfigError(f"{key} must be {wanted}; got {value!r}.")
     if key in _PATHS or (key == "binary" and "/" in value):
-        return folder / os.path.expanduser(value)
+        return folder / os.path.expanduser(os.path.expandvars(value))
     return value
 
 
@@ -99,14 +120,21 @@ def _measure(key: str, value: Any, units: Mapping[str, float], wanted: str) -> f
 
 
 def _words(key: str, value: Any, folder: Path) -> list[str]:
+    is_list_of_one = isinstance(value, list) and len(value) == 1
+    if key == "command" and is_list_of_one and "{port}" in str(value[0]):
+        value = value[0]  # one string, put in brackets
     try:
         words = shlex.split(value.replace("\\\n", " ")) if isinstance(value, str) else value
     except ValueError as error:
         raise ConfigError(f"{key} cannot be split into words: {error}.") from None
     if not isinstance(words, list) or not all(type(word) in (str, int, float) for word in words):
         raise ConfigError(f"{key} must be text, or a list of words; got {value!r}.")
-    if key == "command" and len(words) == 1 and "{port}" in str(words[0]):
-        words = shlex.split(words[0])  # one string, put in brackets
+    is_for_a_shell = isinstance(value, str) and words and re.match(r"\w+=", words[0])
+    if key == "command" and (is_for_a_shell or (isinstance(value, str) and _OF_A_SHELL & {*words})):
+        raise ConfigError(
+            "command runs with no shell. Set variables in env, and find its output in log_dir; or "
+            'write ["sh", "-c", "..."].'
+        )
     words = [os.path.expanduser(w) if str(w).startswith("~/") else str(w) for w in words]
     if key == "command" and words and "/" in words[0]:
         words[0] = str(folder / words[0])

@@ -182,9 +182,8 @@ class Supply:
     def keep_spares(self) -> None:
         """To be called once an episode has begun, so that no recovery waits for this."""
         if self._spares is None and self.plan.warm_spares and self.plan.isolation == "process":
-            self._spares = spares_for(
-                self.plan.spare_plan or self.plan, self.source.backend_rule, user=id(self)
-            )
+            shared = self.plan.spare_plan or self.plan
+            self._spares = spares_for(shared, self.source.backend_rule, user=id(self))
         if self._spares is not None:
             self._spares.refill()
 

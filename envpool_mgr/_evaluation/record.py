@@ -13,6 +13,7 @@ import msgspec
 
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._evaluation.results import Episode, Evaluation
+from envpool_mgr._evaluation.settings import OF_CODE
 from envpool_mgr._forks import after_fork
 
 FORMAT_VERSION = 1
@@ -66,8 +67,12 @@ def _parse(data: bytes, path: Path) -> tuple[Evaluation, int]:
 class Record:
     """Opens a results file for one writer, and refuses one that has other settings."""
 
-    def __init__(self, path: Path, settings: dict[str, Any], planned: int) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, settings: dict[str, Any], planned: int, *, trust_code: bool
+    ) -> None:
+        self._path, self._trusted = path, OF_CODE if trust_code else ()
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"The results need a regular file, which {path} is not.")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = after_fork(path.open("a+b", buffering=0), lambda file: file.close())
@@ -97,13 +102,18 @@ class Record:
             self._write(first[len(data) :])
             return []
         earlier, whole = _parse(data, self._path)
+        if not earlier.attempts:  # nothing is lost, and it was probably a slip of the pen
+            self._file.truncate(0)
+            self._write(first)
+            return []
         for name, now in header.settings.items():
-            if (then := earlier.settings.get(name)) != now:
+            if name not in self._trusted and (then := earlier.settings.get(name)) != now:
+                unless = ", or if it is the same after all, pass trust_code" * (name in OF_CODE)
                 shorten = reprlib.Repr()
                 shorten.maxstring = 200
                 raise ConfigError(
                     f"{self._path} is from other settings: {name} was {shorten.repr(then)}, and "
-                    f"is now {shorten.repr(now)}. Choose another file."
+                    f"is now {shorten.repr(now)}. Choose another file{unless}."
                 )
         self._file.truncate(whole)
         self._write(b"" if data[:whole].endswith(b"\n") else b"\n")

@@ -101,6 +101,8 @@ class Evaluation:
             f"Mean return: {'none' if mean is None else f'{mean:.6g}'}"
             + (f" (95% interval {interval[0]:.6g} to {interval[1]:.6g})" if interval else ""),
         ]
+        if cut := sum(episode.steps == self.settings.get("max_steps") for episode in self.episodes):
+            lines.append(f"Truncated:   {cut} reached max_steps.")
         if self.missing:
             lines.append(f"INCOMPLETE:  {self.missing} have no score, and are not in that mean.")
         failed = [episode for episode in self.episodes if episode.outcome == "failed"]

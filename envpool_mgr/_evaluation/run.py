@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import os
 import queue
 import threading
@@ -23,11 +24,14 @@ from envpool_mgr._evaluation.progress import progress_of
 from envpool_mgr._evaluation.record import Record
 from envpool_mgr._evaluation.results import Episode, Evaluation
 from envpool_mgr._options import count
+from envpool_mgr._pool.pool import info_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Policy = Callable[..., Any] | Literal["random"]
+
+logger = logging.getLogger("envpool_mgr.evaluation")
 
 _CLOSE_SECONDS = 15.0
 _MOST_WORKERS_BY_DEFAULT = 32
@@ -45,6 +49,7 @@ def evaluate(
     max_steps: int = 1_000_000,
     label: str | None = None,
     retry_failed: bool = False,
+    trust_code: bool = False,
     progress: bool = True,
     **options: Unpack[EnvOptions],
 ) -> Evaluation:
@@ -62,6 +67,7 @@ def evaluate(
         max_steps: An episode is truncated after so many.
         label: Tells evaluations apart that differ only in their data, such as a checkpoint's name.
         retry_failed: Gives the episodes that the file has as failed their attempts again.
+        trust_code: Resumes even if the env, its servers, the policy or the penalty look different.
         progress: Show progress on standard error.
 
     Returns:
@@ -73,6 +79,8 @@ def evaluate(
     """
     if not callable(policy) and policy != "random":
         raise ConfigError(f"policy must be a function, a class or 'random'; got {policy!r}.")
+    if isinstance(policy, type) and not any("__call__" in vars(c) for c in policy.__mro__):
+        raise ConfigError(f"The policy class {policy.__name__} needs __call__(self, observation).")
     plan = EnvPlan(factory, {"fault_budget": None, **options})
     room = plan.pool.size * plan.pool.capacity if plan.pool else None
     workers = min(room or 1, _MOST_WORKERS_BY_DEFAULT) if workers is None else workers
@@ -82,8 +90,8 @@ def evaluate(
     planned = len(run.seeds) * len(run.scenarios)
     count("seeds times scenarios", planned, most=checks.MAX_EPISODES)
     settings = {
-        "env": checks.name_of(factory),
-        "pool": plan.pool.name if plan.pool else None,
+        "env": checks.name_of(factory, is_copied=plan.isolation == "process"),
+        "servers": info_of(plan.pool).backend if plan.pool else None,
         "policy": checks.name_of(policy),
         "label": label,
         "seeds": checks.seeds_in_brief(run.seeds),
@@ -91,7 +99,8 @@ def evaluate(
         "max_steps": run.max_steps,
         "penalty": plan.penalty and checks.name_of(plan.penalty),
     }
-    with contextlib.closing(Record(Path(output).expanduser(), settings, planned)) as record:
+    record = Record(Path(output).expanduser(), settings, planned, trust_code=trust_code)
+    with contextlib.closing(record):
         run.take_up(record.attempts, planned, retry_failed)
         with progress_of(planned, planned - len(run.left), is_shown=progress) as show:
             run.play(workers, record.add, show)
@@ -117,7 +126,9 @@ class _Run:
         last = {attempt.index: attempt.outcome for attempt in earlier}
         self.left.extend(index for index in range(planned) if last.get(index) not in over)
 
-    def play(self, workers: int, *listeners: Callable[[Episode], None]) -> None:
+    def play(
+        self, workers: int, keep: Callable[[Episode], None], show: Callable[[Episode | None], None]
+    ) -> None:
         """After an error it still passes on what the other workers had ended, and then raises."""
         threads = [
             threading.Thread(target=self._work, name="envpool-evaluation", daemon=True)
@@ -129,23 +140,28 @@ class _Run:
         working = len(threads)
         try:
             while working:  # each call of an env has a limit, so news does come
-                news = self._news.get(timeout=_CLOSE_SECONDS if errors else None)
+                try:
+                    news = self._news.get(timeout=_CLOSE_SECONDS)
+                except queue.Empty:
+                    if errors:
+                        break
+                    show(None)
+                    continue
                 if isinstance(news, Episode):
-                    for listener in listeners:
-                        listener(news)
+                    keep(news)
+                    show(news)
                 elif news is None:
                     working -= 1
                 else:
                     self._is_stopping = True
                     errors.append(news)
-        except queue.Empty:
-            pass
         finally:
             self._is_stopping = True
         if errors:
             raise errors[0]
 
     def _work(self) -> None:
+        index = None
         try:
             with ResilientEnv(self._plan) as env:
                 for index in self._indices():
@@ -154,6 +170,11 @@ class _Run:
                         if attempt.outcome != "fault":
                             break
         except BaseException as error:
+            if index is not None:
+                seed = self.seeds[index % len(self.seeds)]
+                logger.error("Episode %d, with seed %d, has stopped the evaluation.", index, seed)
+            if isinstance(error, SystemExit):  # it would end the run as if all were well
+                error = RuntimeError(f"The policy called sys.exit({error.code!r}).")
             self._news.put(error)
         finally:
             self._news.put(None)

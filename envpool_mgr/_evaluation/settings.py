@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -15,6 +16,8 @@ from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import count
 
 MAX_EPISODES = 1_000_000
+# The settings that are only a likeness of some code.
+OF_CODE = ("env", "servers", "policy", "penalty")
 
 
 def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -45,22 +48,33 @@ def seeds_in_brief(seeds: list[int]) -> str | list[int]:
     return f"{seeds[0]} to {seeds[-1]}" if is_range else seeds
 
 
-def name_of(code: Any) -> str:
-    """The same in every process. It cannot see a model's weights, which is what a label is for."""
+def name_of(code: Any, *, is_copied: bool = False) -> str:
+    """The same in every process. It cannot see a model's weights, which is what a label is for.
+
+    Code that `is_copied` to another process cannot change the containers that it has captured, so
+    those say what it is.
+    """
     if isinstance(code, str):
         return code
     if isinstance(code, functools.partial):
-        given = [*map(_plain, code.args), *(f"{k}={_plain(v)}" for k, v in code.keywords.items())]
-        return f"{name_of(code.func)}({', '.join(given)})"
+        return f"{name_of(code.func, is_copied=is_copied)} {_digest([code.args, code.keywords])}"
     named = code if hasattr(code, "__qualname__") else type(code)
     name = f"{named.__module__}:{named.__qualname__}"
-    if inspect.isfunction(code) and "<" in name:  # a lambda's name says nothing
-        constants = [each for each in code.__code__.co_consts if not inspect.iscode(each)]
-        cells = [cell.cell_contents for cell in code.__closure__ or ()]
-        text = " ".join(map(_plain, [*code.__code__.co_names, *constants, *cells]))
-        name += f" {hashlib.sha256(text.encode()).hexdigest()[:8]}"
-    return name
+    if not (inspect.isfunction(code) and "<" in name):
+        return name
+    # The name of a lambda or a closure says little.
+    body = code.__code__
+    changing = {step.argval for step in dis.get_instructions(body) if step.opname == "STORE_DEREF"}
+    cells = zip(body.co_freevars, code.__closure__ or (), strict=True)
+    values = [cell.cell_contents for own, cell in cells if own not in changing]
+    values += [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
+    fixed = [value for value in values if is_copied or not isinstance(value, dict | list)]
+    return f"{name} {_digest([body.co_code.hex(), body.co_names, body.co_consts, fixed])}"
 
 
-def _plain(value: Any) -> str:
-    return repr(value) if isinstance(value, str | int | float | None) else type(value).__name__
+def _digest(value: Any) -> str:
+    try:
+        text = json.dumps(value, default=lambda other: type(other).__name__, skipkeys=True)
+    except (ValueError, RecursionError):  # it holds itself
+        text = ""
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

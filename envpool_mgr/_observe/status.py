@@ -32,6 +32,8 @@ class SlotStatus:
     # In a cluster: the instance's node, and what identifies the machine that `pid` belongs to.
     node: str | None = None
     machine: str | None = None
+    # While it is starting or suspect: why its last probe failed.
+    last_miss: str | None = None
     # It has been asked to stop, and does so once its leases are back; and to stay stopped.
     draining: bool = False
     drained: bool = False
@@ -74,6 +76,7 @@ def slot_status(
         log_path=log_path,
         node=node,
         machine=machine,
+        last_miss=(slot.state in ("starting", "suspect") and slot.last_miss) or None,
         draining=slot.draining is not None,
         drained=slot.drained,
         last_incident=last_incident,
@@ -101,6 +104,8 @@ class PoolStatus:
     # Why it gives no more leases, once it is closed or has given up.
     ended: str | None = None
     calls_in_flight: int = 0
+    # The address of the status page that was served last.
+    page: str | None = None
     # With `history=True`: the latest, oldest first.
     incidents: tuple[Incident, ...] = ()
 

@@ -46,6 +46,8 @@ def slot_row(slot: SlotStatus) -> tuple[str, ...]:
     # One that is failing now has no incident until it is restarted.
     if slot.last_incident and (slot.state == "ready" or not last):
         last = f"{span(time.time() - slot.last_incident[0])} ago, {slot.last_incident[1]}"
+    if slot.last_miss and slot.last_miss not in last:
+        last = f"{last}; " * bool(last) + f"its probe says: {slot.last_miss}"
     return (
         str(slot.slot),
         "drained" if slot.drained and state == "stopped" else state,
@@ -74,8 +76,9 @@ def in_full(incident: Incident) -> str:
         "Step": incident.step,
         "Last actions": incident.recent_actions or None,
     }
+    stack = "The stack of the env that used it" if incident.slot is not None else "The env's stack"
     lines = [f"{name + ':':14}{value}" for name, value in facts.items() if value is not None]
-    for title, text in (("The server's log", incident.log_tail), ("The stack", incident.stack)):
+    for title, text in (("The server's log", incident.log_tail), (stack, incident.stack)):
         if text:
             lines += ["", f"{title} ends:", *(f"  {line}" for line in text.rstrip().split("\n"))]
     return "\n".join(lines)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class PoolInfo:
     name: str
+    # What `Backend.describe` says.
+    backend: str
     size: int
     capacity: int
     address: str

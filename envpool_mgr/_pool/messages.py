@@ -16,6 +16,9 @@ from envpool_mgr._observe.status import PoolStatus
 # The most that one side may have waiting for the other, and so the largest message too.
 MAX_BACKLOG_BYTES = 256 * 2**20
 
+# The key under which a pool remembers the address of its status page.
+PAGE_NOTE = "status page"
+
 T = TypeVar("T")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
 import socket
@@ -154,6 +155,7 @@ class Pool:
         owner = Owner(backend, rules, logs, prepare=prepare, stop_timeout=stop_timeout)
         info = PoolInfo(
             name=name,
+            backend=backend.describe(),
             size=size,
             capacity=rules.capacity,
             address=owner.address,
@@ -174,7 +176,7 @@ class Pool:
     def from_file(path: str | os.PathLike[str], name: str | None = None, **options: Any) -> Pool:
         """Starts the pool of that name in a `pool.toml`, or its only one.
 
-        `options` take the place of the file's. Raises `ConfigError`, which names file and key.
+        `options` of the pool replace the file's. Raises `ConfigError`, which names file and key.
         """
         from envpool_mgr._config import read_pool
 
@@ -318,7 +320,11 @@ class Pool:
         from envpool_mgr._observe.server import MetricsServer
 
         self._servers.append(MetricsServer(self.status, port=port, host=host, token=token))
-        return self._servers[-1].url
+        url = self._servers[-1].url
+        with contextlib.suppress(PoolUnavailable):
+            page = url.removesuffix("metrics").encode()
+            link_to(self._info).tell(messages.Remember(0, messages.PAGE_NOTE, page))
+        return url
 
     def close(self) -> None:
         """Ends every lease and instance, and blocks until they are gone.

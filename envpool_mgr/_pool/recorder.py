@@ -36,7 +36,8 @@ class Recorder:
         # Each failure gets one warning, and a holder that met this one has given it.
         level = logging.INFO if note.witnessed or note.reason in PLANNED else logging.WARNING
         action = "Waiting for it" if self._rules.attached else "Restarting it"
-        logger.log(level, "Pool %r: slot %d %s. %s.", name, note.slot, note.detail, action)
+        then = "" if note.reason == "requested" else f" {action}."
+        logger.log(level, "Pool %r: slot %d %s.%s", name, note.slot, note.detail, then)
         self._restarts[note.slot] = Incident(
             time=time.time(),
             pool=name,

@@ -145,6 +145,7 @@ class Runtime:
             name=self._rules.name,
             started_at=self._started_at,
             slots=tuple(self._slot_status(index, history) for index in range(self._rules.size)),
+            page=self._notes.get(messages.PAGE_NOTE, b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
             incidents=tuple(self._recorder.recent) if history else (),
             waiters=len(self._machine.ledger.waiters),

@@ -34,6 +34,7 @@ class GrpcServer(Command):
                 "target must be a Gymnasium id, or 'module:factory' with a module that another "
                 f"process can import; got {target!r}."
             )
+        self._target = target
         path = os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))
         serve = [sys.executable, "-m", "envpool_mgr", "serve-env", target]
         super().__init__(
@@ -41,3 +42,6 @@ class GrpcServer(Command):
             env={"PYTHONPATH": path, **(env or {})},
             **{"probe": GrpcProbe(), **options},
         )
+
+    def describe(self) -> str:
+        return f"serve-env {self._target}"

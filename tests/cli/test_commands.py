@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import signal
+import sys
 
 import pytest
 import typer
@@ -29,6 +31,9 @@ def test_its_help_has_an_example(name):
         ("evaluate CartPole-v1 --policy random --seeds many", "--seeds must look like"),
         ("evaluate CartPole-v1 --policy math:sqrt", "Error: TypeError"),
         ("evaluate tests.support.served:Buggy --policy random", "served.py, line"),
+        ("evaluate CartPole-v1 --policy sys:exit", "The policy called sys.exit"),
+        ("evaluate CartPole-v1 --policy random --output /dev/null", "need a regular file"),
+        ("incidents .", "has no incidents.jsonl"),
         ("doctor --address nonsense", "not an address"),
     ],
 )
@@ -45,6 +50,17 @@ def test_escape_codes_and_markup_from_a_server_stay_text(make_pool, tmp_path):
         assert r"\x1b[2J[red]\u202e" in cli(tmp_path, *command.split())
 
 
+def test_status_says_why_a_slot_is_not_ready_and_when_serve_is_stopped(tmp_path):
+    command = f"{sys.executable} -m http.server --bind {{host}} {{port}}"
+    (tmp_path / "pool.toml").write_text(f'[pools.files]\ncommand = "{command}"\nprobe = "/nope"')
+    with cli_process(tmp_path, "serve", TMPDIR=str(tmp_path)) as server:
+        server.stdout.readline()
+        until(lambda: "GET /nope gave status 404" in cli(tmp_path, "status"))
+        server.send_signal(signal.SIGSTOP)
+        assert f"kill -CONT {server.pid}" in cli(tmp_path, "status", status=1)
+    until(lambda: "has no log_dir" in cli(tmp_path, "incidents", status=None))
+
+
 def test_serve_runs_several_pools_and_a_gateway(tmp_path):
     with services.running(tmp_path) as (replica, url):
         (tmp_path / "pool.toml").write_text(
@@ -53,7 +69,7 @@ def test_serve_runs_several_pools_and_a_gateway(tmp_path):
         )
         with cli_process(tmp_path, "serve") as server:
             gateway = next(line for line in server.stdout if "Gateway" in line).split()[-1]
-            until(lambda: "gave up" in cli(tmp_path, "status", "--pool", "broken"))
+            until(lambda: "gave up" in cli(tmp_path, "status", "--pool", "broken", status=None))
             assert json.loads(fetch(gateway))["pid"] == replica.pid
             assert "--pool: broken, policy" in cli(tmp_path, "drain", "0", status=1)
 

@@ -1,5 +1,6 @@
 """Evaluation, on an env behind a real ZeroMQ socket."""
 
+import functools
 import json
 import shutil
 import sys
@@ -9,7 +10,8 @@ import pytest
 
 pytest.importorskip("zmq")
 
-from envpool_mgr import Command, ConfigError, evaluate, read_evaluation
+from envpool_mgr import Command, ConfigError, GrpcEnv, GrpcServer, evaluate, read_evaluation
+from envpool_mgr._evaluation.settings import name_of
 from tests.support import cli, cli_process, until, zmq_sim
 
 OLD = Path(__file__).parent / "data/results-v1.jsonl"
@@ -99,6 +101,38 @@ def test_a_file_from_other_settings_or_of_another_kind_is_refused(run, tmp_path)
     with pytest.raises(ConfigError, match="does not hold the results"):
         run(output=tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_code_is_told_apart_by_its_body_and_its_values():
+    def counting():
+        calls, log = 0, []
+
+        def act(observation):
+            nonlocal calls
+            calls += 1
+            log.append(observation)
+
+        return act
+
+    codes = [lambda s: s > 0, lambda s: s < 0, *(lambda n=n: n for n in (5, 500))]
+    codes += [functools.partial(dict, {"steps": n}) for n in (5, 500)]
+    assert len(set(map(name_of, codes))) == len(codes)
+    before = name_of(act := counting())
+    act(0)
+    assert name_of(act) == before
+
+
+def test_other_servers_under_the_same_name_are_other_settings(make_pool, tmp_path):
+    def run(target, **options):
+        pool = make_pool(GrpcServer(target), ready=False)
+        return evaluate(GrpcEnv, "random", pool=pool, output=tmp_path / "out", **options)
+
+    with pytest.raises(ConfigError, match="no Gymnasium id"):  # a slip, which leaves no episode
+        evaluate("CartPol-v1", "random", output=tmp_path / "out")
+    run("CartPole-v1")
+    with pytest.raises(ConfigError, match="servers was 'serve-env CartPole-v1'"):
+        run("Acrobot-v1")
+    assert run("Acrobot-v1", trust_code=True).completed == 1
 
 
 def test_format_1_opens_whole_and_resumes(tmp_path):

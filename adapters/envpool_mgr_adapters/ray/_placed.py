@@ -115,7 +115,7 @@ class Placed(Backend):
     def __init__(self, backend: Backend, pickled: bytes, needs: Needs) -> None:
         self.size, self.single_use = backend.size, backend.single_use
         self.fault_on, self.defaults = backend.fault_on, backend.defaults
-        self._pickled, self._needs = pickled, needs
+        self._pickled, self._needs, self._description = pickled, needs, backend.describe()
         self._actor = ray.remote(Supervisor).options(
             **needs.as_options(), max_concurrency=16, scheduling_strategy="SPREAD"
         )
@@ -154,6 +154,9 @@ class Placed(Backend):
                 self._keep_briefly(instance)
                 return
         ray.kill(instance.supervisor)  # and its keeper then ends the instance
+
+    def describe(self) -> str:
+        return self._description
 
     def memory(self, instance: Instance) -> int:
         assert isinstance(instance, _Remote)
