@@ -56,3 +56,12 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
         "envpool_mgr/_rpc/env.proto",
     ):
         assert (site / shipped).exists()
+
+
+def test_each_public_name_loads_and_the_package_alone_loads_nothing():
+    source = """
+import sys, envpool_mgr
+assert not {"numpy", "grpc", "aiohttp", "asyncio"} & set(sys.modules)
+from envpool_mgr import *
+"""
+    assert subprocess.run([sys.executable, "-c", source], timeout=100).returncode == 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import http.client
 import inspect
 import socket
 from collections.abc import Callable, Mapping
@@ -50,6 +49,8 @@ class HttpProbe(Probe):
         self._headers = dict(headers or {})
 
     def check(self, endpoint: Endpoint, timeout: float) -> None:
+        import http.client  # with ssl, it would add to every env's process
+
         secure = endpoint.scheme == "https"
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         with closing(connect(endpoint.host, endpoint.port, timeout=timeout)) as connection:

@@ -227,6 +227,7 @@ RESTORE = """
     from ray.rllib.algorithms.algorithm import Algorithm
     from ray.rllib.algorithms.ppo import PPOConfig
     from envpool_mgr import ConfigError, Pool
+    from envpool_mgr.testing import FaultInjector
     from envpool_mgr_adapters.ray import local_ray
     from envpool_mgr_adapters.rllib import configure
     from tests.support import stub
@@ -243,6 +244,9 @@ RESTORE = """
         configure(PPOConfig().env_runners(num_env_runners=1), stub.Client, pool=pool)
         resumed = Algorithm.from_checkpoint(sys.argv[1])
         print("resumed", resumed.train()["training_iteration"], pool.status().leases)
+        FaultInjector(pool).kill()
+        resumed.train()
+        print("then restarts", pool.status().restarts)
         tree = psutil.Process().children(recursive=True)
         hosts = {c.laddr.ip for p in tree for c in p.net_connections() if c.status == "LISTEN"}
         print("listening on", sorted({host.removeprefix("::ffff:") for host in hosts}))
@@ -270,6 +274,7 @@ def test_a_checkpoint_holds_no_pool_and_loads_in_a_new_process(build, make_pool,
         "loaded 1 Discrete(3)",
         "call configure(...) with a pool or env named 'sim'",
         "resumed 2 1",
+        "then restarts 1",
         "listening on ['127.0.0.1']",
     ):
         assert text in output

@@ -65,7 +65,7 @@ def test_a_fault_truncates_one_episode_and_the_next_reset_works(
 
 
 def test_faults_leave_no_descriptors_for_the_collector(make_env):
-    env, counts = make_env(Puppet), set()
+    env, counts = make_env(Puppet, warm_spares=0), set()
     gc.disable()
     try:
         for _ in range(3):
