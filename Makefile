@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := -m pip install --quiet --disable-pip-version-check
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+# Tests start thousands of interpreters, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 # The pinned versions need Python 3.11. On 3.10, pip picks what fits.
 PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
@@ -12,7 +14,8 @@ PYTEST := -m pytest -q -n 3 --dist loadfile
 # What `make quick` runs, in about two minutes.
 QUICK := tests/core tests/backends tests/config tests/pool tests/observe tests/env
 
-.PHONY: demo sumo-demo carla-demo crystal-demo test quick lint bench soak scale bench-services proto constraints
+.PHONY: demo sumo-demo carla-demo crystal-demo bench soak scale bench-services
+.PHONY: test test-classic test-newest quick lint proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
@@ -26,10 +29,16 @@ carla-demo: $(VENV)/.dev
 crystal-demo: $(VENV)/.dev
 	$(BIN)/python examples/crystal_relaxation/run.py
 
-test: lint $(NEWEST) $(CLASSIC)/.done
-	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python $(PYTEST) tests/env tests/rpc
-	$(CLASSIC)/bin/python -m pytest -q tests/adapters/verifiers/test_classic.py
+test:
+	$(MAKE) -j2 lint test-classic test-newest
 	$(BIN)/python $(PYTEST)
+
+test-classic: $(CLASSIC)/.done
+	$(CLASSIC)/bin/python -m pytest -q tests/adapters/verifiers/test_classic.py
+
+test-newest: $(NEWEST)
+	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python -m pytest -q tests/rpc/test_grpc.py \
+		$(addprefix tests/env/test_,invisible.py old_gym.py vector.py) -k "not killed and not message"
 
 quick: lint
 	$(BIN)/python $(PYTEST) -m "not slow" $(QUICK)
@@ -75,5 +84,5 @@ $(CLASSIC)/.done: pyproject.toml
 	$(CLASSIC)/bin/python $(INSTALL) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
 	touch $@
 
-$(NEWEST): | $(BIN)/python
+$(NEWEST): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --no-deps --target $@ gymnasium

@@ -12,6 +12,9 @@ from tests.support import is_alive, stub, until
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
+# Tests run side by side, and torch's threads spin while they wait for a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # A shell starts its background jobs with SIGINT ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

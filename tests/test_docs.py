@@ -35,7 +35,9 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / file if file else page
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+        ]
 
 
 def test_each_command_line_parses_and_each_pool_file_reads(tmp_path):

@@ -8,7 +8,7 @@ from tests.support import is_alive, until
 @pytest.fixture(scope="module")
 def ray():
     before = set(psutil.Process().children(recursive=True))
-    with local_ray(num_cpus=8):
+    with local_ray(num_cpus=4):
         yield
         started = set(psutil.Process().children(recursive=True)) - before
     until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)

@@ -20,7 +20,7 @@ from envpool_mgr import ConfigError, FaultBudgetExceeded, PoolUnavailable, Resil
 from envpool_mgr._pool.pool import info_of
 from envpool_mgr_adapters.rllib import FaultCallback, configure
 from tests.support import output_of, stub, until
-from tests.support.envs import Puppet
+from tests.support.envs import Buggy, Puppet
 from tests.support.training import LearnerSpy, UsersCallback, small, transitions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -65,10 +65,11 @@ def evaluated(config):
 def test_invented_transitions_are_learned_only_without_the_callback(
     build, make_pool, name, callback
 ):
+    runners = 2 if callback else 0  # each takes ten seconds to start
     if name == "PPO":
-        config = LearnerSpy.on(small(runners=2, envs=2, train_batch_size_per_learner=200))
+        config = LearnerSpy.on(small(runners=runners, envs=2, train_batch_size_per_learner=200))
     else:
-        config = small_dqn(runners=2, envs=2)
+        config = small_dqn(runners=runners // 2, envs=2)
     pool = make_pool(size=7)
     algorithm = build(guard(evaluated(config) if callback else config, pool, callback))
     results = train_through_faults(algorithm, pool)
@@ -119,11 +120,6 @@ def test_the_guard_outlasts_later_changes_to_the_config(build, make_pool):
     assert LearnerSpy.counted[1] == 0
 
 
-class Buggy(Puppet):
-    def step(self, action):
-        return {}["speed"] if self.steps == 3 else super().step(action)
-
-
 @pytest.mark.parametrize(
     "config",
     [
@@ -137,7 +133,7 @@ class Buggy(Puppet):
 def test_a_bug_in_the_env_raises_from_train(build, config):
     algorithm = build(configure(config(), Buggy))
     with pytest.raises(KeyError, match="speed") as raised:
-        algorithm.train()
+        until(lambda: not algorithm.train(), timeout=200)  # APPO does not wait for its samples
     assert '{}["speed"]' in "".join(traceback.format_exception(raised.value))
     assert algorithm.env_runner_group.num_remote_worker_restarts() == 0
 
@@ -152,7 +148,7 @@ def test_a_run_that_mostly_faults_raises_from_train(build, make_pool):
         return stub.Saboteur(endpoint, rate=1)
 
     pool = make_pool(size=2)
-    config = configure(small(runners=1), factory, pool=pool, step_timeout=0.5, fault_window=4)
+    config = configure(small(), factory, pool=pool, step_timeout=0.5, fault_window=4)
     with pytest.raises(FaultBudgetExceeded):
         build(config).train()
 

@@ -33,7 +33,7 @@ def train_through_faults(algorithm):
 
 @pytest.mark.parametrize("kind", ["recurrent", "async"])
 def test_ppo(build, make_pool, kind):
-    config, pool = LearnerSpy.on(small(runners=1, envs=2)), make_pool(size=3)
+    config, pool = LearnerSpy.on(small(runners=int(kind == "async"), envs=2)), make_pool(size=3)
     if kind == "async":
         config.env_runners(gym_env_vectorize_mode="async")
     else:
@@ -74,7 +74,7 @@ def with_agents(config):
 
 @pytest.mark.parametrize(("factory", "whole"), [(agents.Trio, 23), (agents.taking_turns, 10)])
 def test_many_agents(build, make_pool, factory, whole):
-    config = with_agents(LearnerSpy.on(small(runners=1, envs=2)))
+    config = with_agents(LearnerSpy.on(small(runners=int(factory is agents.Trio), envs=2)))
     algorithm = build(configure(config, factory, pool=make_pool(size=3), **OPTIONS))
     ours = train_through_faults(algorithm)["env_runners"]["envpool"]
     assert ours["episode_len_mean"] == 10

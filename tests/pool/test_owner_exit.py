@@ -47,7 +47,14 @@ def owner_in_mid_step(folder, *args):
     env = users_environment(TMPDIR=str(folder))
     with script(folder, OWNER, folder, *args, env=env, start_new_session=True) as owner:
         until((folder / "in-step").exists)
-        tree = psutil.Process(owner.pid).children(recursive=True)
+
+        def with_spare():
+            tree = psutil.Process(owner.pid).children(recursive=True)
+            keepers = [process for process in tree if process.name() == "envpool-keeper"]
+            return len(keepers) == 4 and all(keeper.children() for keeper in keepers) and tree
+
+        until(with_spare)
+        tree = with_spare()
         try:
             yield owner, tree
         finally:
@@ -65,7 +72,7 @@ def test_sigkill_leaves_no_process_and_no_shared_memory(tmp_path, frozen):
     shared = set(os.listdir("/dev/shm"))
     with owner_in_mid_step(tmp_path) as (owner, tree):
         names = sorted(process.name() for process in tree if "python" not in process.name())
-        assert names == [*["envpool-keeper"] * 3, "sh", "sh", "sleep"]
+        assert names == [*["envpool-keeper"] * 4, "sh", "sh", "sleep"]
         for process in tree if frozen else ():
             process.suspend()
         owner.kill()
@@ -116,5 +123,5 @@ def test_a_script_that_closes_nothing_exits_cleanly(tmp_path):
     pids = [
         int(pid) for pid in output_of(tmp_path, source, tmp_path, stderr=subprocess.STDOUT).split()
     ]
-    assert len(pids) == 4
+    assert 4 <= len(pids) <= 6  # the spare may still be starting
     until(lambda: not any(map(is_alive, pids)), timeout=5)

@@ -85,6 +85,11 @@ class Puppet(gym.Env):
         return self.gravity
 
 
+class Buggy(Puppet):
+    def step(self, action):
+        return {}["speed"] if self.steps == 3 else super().step(action)
+
+
 def segfault(env=None):
     ctypes.string_at(0)
 

@@ -14,6 +14,7 @@ def small(config=None, *, runners=0, envs=1, **training):
     return (
         config.env_runners(num_env_runners=runners, num_envs_per_env_runner=envs)
         .training(**{"train_batch_size_per_learner": 100, **training})
+        .learners(num_learners=0)
         .rl_module(model_config={"fcnet_hiddens": [8]})
     )
 

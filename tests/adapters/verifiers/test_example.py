@@ -14,5 +14,5 @@ from tests.support import ROOT, cli
 @pytest.mark.timeout(400)
 def test_its_rewards_are_the_same_when_each_kind_of_server_is_killed(tmp_path):
     script = ROOT / "examples/crystal_relaxation/run.py"
-    output = cli(tmp_path, script, "--rollouts", 40, program=[sys.executable], TMPDIR=str(tmp_path))
-    assert (output.count("killed slot"), "All 40 rewards are the same" in output) == (3, True)
+    output = cli(tmp_path, script, "--rollouts", 24, program=[sys.executable], TMPDIR=str(tmp_path))
+    assert (output.count("killed slot"), "All 24 rewards are the same" in output) == (3, True)

@@ -59,9 +59,9 @@ def outcome(episode):
     ("server", "how", "options", "without"),
     [
         ("sim", "dies", {}, 0),
-        ("sim", "hangs", {"rollout": 3}, 0),
+        ("sim", "hangs", {"rollout": 6}, 0),
         ("rubric", "refuses", {}, "TaskError"),
-        ("rubric", "hangs", {"scoring": 3}, 0),
+        ("rubric", "hangs", {"scoring": 4}, 0),
         ("model", "refuses", {}, "ProviderError"),
         ("model", "hangs", {"rollout": 6}, 0),
     ],
