@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _actions: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+# While it is held, another thread's fork waits. Its child would keep what is half made.
+no_forks = threading.RLock()
 
 
 def after_fork(thing: T, action: Callable[[T], None]) -> T:
@@ -30,10 +33,11 @@ def private(sock: socket.socket) -> socket.socket:
 
 def private_pair() -> tuple[socket.socket, socket.socket]:
     """A connected pair of blocking sockets that forked children do not keep."""
-    ours, theirs = socket.socketpair()
+    with no_forks:
+        ours, theirs = map(private, socket.socketpair())
     for end in (ours, theirs):
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
-    return private(ours), private(theirs)
+    return ours, theirs
 
 
 def _drop(sock: socket.socket) -> None:
@@ -42,8 +46,11 @@ def _drop(sock: socket.socket) -> None:
 
 
 def _run_actions() -> None:
+    no_forks.release()
     for thing, action in list(_actions.items()):
         action(thing)
 
 
-os.register_at_fork(after_in_child=_run_actions)
+os.register_at_fork(
+    before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_run_actions
+)

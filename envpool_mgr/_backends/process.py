@@ -16,11 +16,13 @@ from pathlib import Path
 import psutil
 
 from envpool_mgr._backends import keeper
-from envpool_mgr._forks import private_pair
+from envpool_mgr._forks import no_forks, private_pair
 
 _KEEPER_START_SECONDS = 60.0
 _KILL_SECONDS = 10.0
 _TAIL_LINES = 20
+# The process has gone, or this one has no descriptor left to look with.
+_UNKNOWABLE = (psutil.Error, OSError)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Process:
         self._started, self._exited, self._gone = (threading.Event() for _ in range(3))
         self._lock = threading.RLock()
         self._control, theirs = private_pair()
-        with theirs:
+        with theirs, no_forks:  # Popen waits for a pipe to close, which a fork would keep open
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -171,7 +173,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
         if parent is not None and keeper.__file__ in parent.cmdline():
             return parent.children(recursive=True)
         return [root, *root.children(recursive=True)]
-    except psutil.Error:
+    except _UNKNOWABLE:
         return []
 
 
@@ -179,7 +181,7 @@ def tree_memory(pid: int) -> int:
     """The resident bytes of a process tree."""
     total = 0
     for process in process_tree(pid):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNKNOWABLE):
             total += process.memory_info().rss
     return total
 
@@ -194,5 +196,5 @@ def is_frozen(pid: int) -> bool:
     """Whether a signal or a debugger has stopped the process."""
     try:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    except psutil.Error:
+    except _UNKNOWABLE:
         return False

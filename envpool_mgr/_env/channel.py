@@ -9,7 +9,7 @@ import threading
 from io import FileIO
 from time import monotonic
 
-from envpool_mgr._forks import after_fork
+from envpool_mgr._forks import after_fork, no_forks
 
 # A step that is wholly in shared memory is one of these bytes. Anything else has a length and a
 # body, which is never as short.
@@ -20,6 +20,7 @@ _HEADER = 9
 # Few enough bytes for Python's small-object allocator.
 _FIRST_READ = 448
 _GRACE_SECONDS = 0.5
+_SLICE_SECONDS = 0.5
 # To sleep and be woken costs more than a quick env's step. So a wrapper whose last wait was this
 # short stays awake for as long. A slow env costs it no processor time.
 _SPIN_SECONDS = 150e-6
@@ -45,10 +46,11 @@ class WrapperEnd:
     """
 
     def __init__(self) -> None:
-        requests, replies = os.pipe(), os.pipe()
-        # We keep their reading end open too, so that a write never raises SIGPIPE.
-        self.their_in, self._out = _private(requests[0], "r"), _private(requests[1], "w")
-        self._in, self.their_out = _private(replies[0], "r"), _private(replies[1], "w")
+        with no_forks:
+            requests, replies = os.pipe(), os.pipe()
+            # We keep their reading end open too, so that a write never raises SIGPIPE.
+            self.their_in, self._out = _private(requests[0], "r"), _private(requests[1], "w")
+            self._in, self.their_out = _private(replies[0], "r"), _private(replies[1], "w")
         self._alarm = _private(os.eventfd(0), "w")
         self._lock = threading.RLock()
         self._is_quick = False
@@ -104,9 +106,10 @@ class WrapperEnd:
         return data
 
     def _read(self, deadline: float, most: int) -> bytes:
-        left = deadline - monotonic()
-        if not self._readable.poll(left * 1000 if left > 0 else 0):
-            raise TimeoutError
+        # In slices: a Ctrl-C that comes just before the call, or to another thread, misses it.
+        while not self._readable.poll(min(max(deadline - monotonic(), 0), _SLICE_SECONDS) * 1000):
+            if monotonic() >= deadline:
+                raise TimeoutError
         if not (data := self._in.read(most)):
             raise ConnectionError("the other side has closed")
         return data

@@ -11,7 +11,7 @@ import pytest
 
 from envpool_mgr import Pool, PoolUnavailable
 from envpool_mgr._pool.pool import info_of
-from tests.support import is_alive, slot_of, stub, until
+from tests.support import is_alive, output_of, slot_of, stub, until
 
 METHODS = pytest.mark.parametrize("method", ["spawn", "fork"])
 
@@ -148,3 +148,24 @@ def test_a_handle_on_another_machine_says_what_to_use(make_pool):
     handle.__setstate__(dataclasses.replace(info, hostname="other", address=f"{info.address}2"))
     with pytest.raises(PoolUnavailable, match=r"runs on other.*RayPool"):
         handle.lease()
+
+
+def test_a_fork_in_the_middle_of_a_launch_does_not_hold_it_up(tmp_path):
+    source = """
+        import os, threading
+        from envpool_mgr.extend import Process
+
+        def launch():
+            for _ in range(40):
+                Process(["true"]).stop()
+
+        release, held = os.pipe()
+        (launcher := threading.Thread(target=launch, daemon=True)).start()
+        for _ in range(200):
+            if os.fork() == 0:
+                os.close(held)
+                os._exit(len(os.read(release, 1)))
+        launcher.join(40)
+        print(launcher.is_alive())
+    """
+    assert output_of(tmp_path, source) == "False\n"

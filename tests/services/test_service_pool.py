@@ -319,7 +319,7 @@ async def test_copies_of_one_request_that_meet_one_outage_are_no_poison(replicas
 
 @on_a_loop
 async def test_a_client_without_descriptors_blames_no_server(replicas):
-    pool, limits = replicas(1), resource.getrlimit(resource.RLIMIT_NOFILE)
+    pool, limits = replicas(1, lease_timeout=0.2), resource.getrlimit(resource.RLIMIT_NOFILE)
     async with ServicePool(pool, acquire_timeout=0.3) as services:
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
