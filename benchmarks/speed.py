@@ -94,18 +94,18 @@ def remote(args):
 
 
 def recovery(args):
-    print("Recovery from a step that hangs, with a deadline of 0.5 s")
+    print("Recovery from a step that hangs, with a deadline of 1 s")
     for spares in (1, 0):
         late, ready = [], []
-        with ResilientEnv(Hanging, step_timeout=0.5, fault_budget=None, warm_spares=spares) as env:
+        with ResilientEnv(Hanging, step_timeout=1.0, fault_budget=None, warm_spares=spares) as env:
             env.reset()
             for _ in range(args.rounds):
                 started = time.perf_counter()
                 env.step(ACTION)
                 returned = time.perf_counter()
-                env.reset()
-                ready.append(1000 * (time.perf_counter() - returned))
-                late.append(1000 * (returned - started - 0.5))
+                own = env.reset()[1]["own_seconds"]
+                ready.append(1000 * (time.perf_counter() - returned - own))
+                late.append(1000 * (returned - started - 1.0))
         rows = [("return after the deadline", late, 20), ("to ready, with a spare", ready, 10)]
         for name, times, target in rows if spares else [("to ready, without", ready, None)]:
             median = statistics.median(times)

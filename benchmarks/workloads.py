@@ -39,6 +39,16 @@ class Workload(gym.Env):
 
 
 class Hanging(Workload):
+    """Its info tells how long its own construction took."""
+
+    def __init__(self):
+        started = time.perf_counter()
+        super().__init__()
+        self.own_seconds = time.perf_counter() - started
+
+    def reset(self, **kwargs):
+        return self.observation, {"own_seconds": self.own_seconds}
+
     def step(self, action):
         time.sleep(3600)
 

@@ -12,6 +12,8 @@ import warnings
 from collections import deque
 from typing import Any, NoReturn
 
+from gymnasium.spaces import Box
+
 from envpool_mgr._env.channel import SIGNALS, STEP, STEP_WITH_INFO, ChildEnd, framed
 from envpool_mgr._env.faults import Faulted
 from envpool_mgr._env.inner import InnerEnv, Step
@@ -30,6 +32,7 @@ class _Child:
         self._channel = channel
         self._actions, self._results, self._infos = actions, results, infos
         self._inner = InnerEnv()
+        dumps(Box(0, 1))  # the first time is slow, and a spare can do it ahead
         self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
         # Every kind goes to the wrapper's process once, and the user's filters decide there.
         warnings.simplefilter("default")
