@@ -53,13 +53,18 @@ class InnerEnv:
     def ping(self) -> None:
         pass
 
+    def expect(self, space: gym.Space[Any]) -> None:
+        """Observations are checked against this, and no longer against the env's own space."""
+        compile_for = compile_agents_check if self._is_multi_agent else compile_check
+        self._check_observation = compile_for(space)
+
     def build(
         self,
         endpoint: Endpoint | None,
         limits: deadlines.Deadlines,
-        observation_space: gym.Space[Any] | None,
         attributes: dict[str, Any],
-    ) -> Description:
+        describe: bool,
+    ) -> Description | None:
         token = deadlines.building.set(limits)
         try:
             env = self._factory() if endpoint is None else self._factory(endpoint)
@@ -77,11 +82,9 @@ class InnerEnv:
             self._tick = env.get_wrapper_attr("envpool_tick")
         for name, value in attributes.items():
             env.set_wrapper_attr(name, value)
-        description = Description.of(env)
-        compile_for = compile_agents_check if self._is_multi_agent else compile_check
-        self._check_observation = compile_for(
-            env.observation_space if observation_space is None else observation_space
-        )
+        description = Description.of(env) if describe else None
+        if "_check_observation" not in vars(self):
+            self.expect(env.observation_space)
         return description
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:

@@ -51,7 +51,7 @@ class Supply:
         # What has been set on the env, to be set on each replacement.
         self.attributes: dict[str, Any] = {}
         self.description = plan.known and plan.overlay(plan.known)
-        # What the latest env says about itself.
+        # What the first env said about itself.
         self.built: Description | None = None
         self.last_fault: Fault | None = None
         self.is_cancelled = False
@@ -236,11 +236,13 @@ class Supply:
         worker = spare or (InlineWorker() if is_inline else ProcessWorker(plan.recipe.path))
         session = self.session = Session(plan, worker)
         try:
-            if (
-                spare is None or plan.spare_plan
-            ):  # before the lease, which slow imports should not hold
+            # Before the lease, which slow imports should not hold, and while the old env ends.
+            if spare is None or plan.spare_plan:
                 rule = self.source.backend_rule
                 session.call("load", plan.recipe, rule, timeout=plan.import_timeout)
+            space = (self.description or plan).observation_space
+            if space is not None:
+                session.call("expect", space, timeout=plan.import_timeout)
             self._await_burial()
             lease = self.source.lease(max(0.0, deadline - time.monotonic()))
             if lease is not None:
@@ -259,18 +261,18 @@ class Supply:
 
     def _build(self, session: Session, describing: bool) -> None:
         plan = self.plan
-        space = self.description.observation_space if self.description else plan.observation_space
         endpoint = session.lease.endpoint if session.lease else None
-        built: Description = session.call(
-            "build", endpoint, plan.deadlines, space, self.attributes, timeout=plan.reset_timeout
+        is_first = self.built is None
+        built: Description | None = session.call(
+            "build", endpoint, plan.deadlines, self.attributes, is_first, timeout=plan.reset_timeout
         )
-        is_plain = self.built is None and not self.attributes
-        if is_plain and plan.pool is not None and plan.recipe.key is not None:
-            self.source.remember(plan.recipe.key, dumps(built))
-        self.built = built
+        if built is not None:
+            if not self.attributes and plan.pool is not None and plan.recipe.key is not None:
+                self.source.remember(plan.recipe.key, dumps(built))
+            self.built = built
         self.source.env_built(session.worker.pid)
-        if describing:
-            self.description = plan.overlay(built)
+        if describing and self.built is not None:
+            self.description = plan.overlay(self.built)
 
     def _recall(self) -> Description | None:
         key = self.plan.pool and self.plan.recipe.key
