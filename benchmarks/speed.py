@@ -116,27 +116,33 @@ def recovery(args):
 def growth(args):
     print("From 4 to 40 envs. Memory is what each process has alone; keepers and the spare count")
     with contextlib.ExitStack() as stack:
-        steps, memory, before = {}, {}, set(psutil.Process().children(recursive=True))
-        for number in (4, 40):
-            envs = stack.enter_context(ResilientVectorEnv(Workload, num_envs=number))
+        steps, memory = {}, {}
+
+        def add(name, envs):
+            stack.callback(envs.close)
             envs.reset()
-            steps[number] = functools.partial(envs.step, np.stack([ACTION] * number))
-            rate(steps[number], 1.0)
+            step = functools.partial(envs.step, np.stack([ACTION] * envs.num_envs))
+            steps[name, envs.num_envs] = step
+            rate(step, 1.0)
+
+        for number in (4, 40):  # it shows how much of the growth is the machine's
+            add("AsyncVectorEnv", AsyncVectorEnv([Workload] * number))
+        for number in (4, 40):
+            before = set(psutil.Process().children(recursive=True))
+            add("ours", ResilientVectorEnv(Workload, num_envs=number))
             tree = set(psutil.Process().children(recursive=True)) - before
-            before |= tree
             memory[number] = [process.memory_full_info() for process in tree]
         rounds = [
-            {number: 1e6 / number / rate(step, args.seconds) for number, step in steps.items()}
+            {key: 1e6 / key[1] / rate(step, args.seconds) for key, step in steps.items()}
             for _ in range(args.rounds)
         ]
-    for number, sizes in memory.items():
-        cost, each = (
-            statistics.median(r[number] for r in rounds),
-            sum(m.uss for m in sizes) / number,
-        )
-        print(f"  {number:2} envs: {cost:5.1f} µs and {each / 1e6:.1f} MB for each")
-    ratio = statistics.median(r[40] / r[4] for r in rounds)
-    print(f"  cost for each, 40 over 4: {ratio:.2f}  target 1: {judge(ratio <= 1)}")
+    for name in ("ours", "AsyncVectorEnv"):
+        few, many = (statistics.median(r[name, number] for r in rounds) for number in (4, 40))
+        ratio = statistics.median(r[name, 40] / r[name, 4] for r in rounds)
+        verdict = f"  target 1: {judge(ratio <= 1)}" if name == "ours" else ""
+        print(f"  {name:15} {few:5.1f} to {many:5.1f} µs for each, {ratio:.2f} times{verdict}")
+    few, many = (sum(m.uss for m in memory[number]) / number / 1e6 for number in (4, 40))
+    print(f"  memory: {few:.1f} to {many:.1f} MB for each  target 1: {judge(many <= few)}")
     own, resident = max((m.uss / 1e6, m.rss / 1e6) for m in memory[4])
     print(f"  one child: {own:.1f} MB ({resident:.1f} resident)  target 45: {judge(own <= 45)}")
 
