@@ -3,6 +3,9 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +79,29 @@ def test_no_lease_leaks_when_close_is_skipped(pool):
     idle.init(PROMPT)
     until(lambda: pool.status().leases == 0)
     assert "idle_timeout" in idle.step("1")["metadata"][f"{FAULT_KEY}_detail"]
+
+
+def test_a_dropped_service_closes_its_connections(pool):
+    env = Doubler(Service(pool))
+    env.init(PROMPT)
+    env.step("0")
+    ((_, client),) = env._service._clients.values()
+    session = client._dispatcher._session
+    del env, client
+    until(lambda: (gc.collect(), session.closed)[1])
+
+
+@pytest.mark.parametrize("last_action", ["0", "1"])
+def test_a_script_ends_quietly_with_its_service_open(tmp_path, last_action):
+    script = f"""
+from envpool_mgr import Pool
+from tests.adapters.test_skyrl import PROMPT, Doubler, Service, services
+env = Doubler(Service(lambda: Pool(services.backend({str(tmp_path)!r}))))
+env.init(PROMPT)
+print(env.step({last_action!r})["reward"])
+"""
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")

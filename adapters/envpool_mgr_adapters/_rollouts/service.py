@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Any, ClassVar
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable, ServicePool
 from envpool_mgr.extend import seconds
+
+_Clients = dict[asyncio.AbstractEventLoop, tuple[Pool, ServicePool]]
 
 
 class Service:
@@ -46,7 +49,8 @@ class Service:
         self._acquire_timeout = acquire_timeout
         self._lock = threading.Lock()
         self._pool: Pool | None = None
-        self._clients: dict[asyncio.AbstractEventLoop, tuple[Pool, ServicePool]] = {}
+        self._clients: _Clients = {}
+        weakref.finalize(self, _close_soon, self._clients, os.getpid()).atexit = False
 
     def pool(self) -> Pool:
         """Opens the pool if need be. It blocks briefly."""
@@ -69,7 +73,9 @@ class Service:
         if old is not None and old[0] is pool:
             return old
         client = ServicePool(pool, timeout=self.timeout, acquire_timeout=self._acquire_timeout)
-        self._clients = {at: pair for at, pair in self._clients.items() if not at.is_closed()}
+        for other in list(self._clients):
+            if other.is_closed():
+                self._clients.pop(other, None)
         self._clients[loop] = pool, client
         if old is not None:
             await old[1].close()
@@ -89,7 +95,7 @@ class Service:
         """Closes its connections, and the pool if the service made it. A later use reopens it."""
         if (pair := self._clients.pop(asyncio.get_running_loop(), None)) is not None:
             await pair[1].close()
-        if self._pool is not None and all(loop.is_closed() for loop in self._clients):
+        if self._pool is not None and all(loop.is_closed() for loop in list(self._clients)):
             self._forget(self._pool)  # not in a thread: none can be had at exit
 
     @staticmethod
@@ -109,6 +115,13 @@ class Service:
                 self._pool = None
                 if pool is not self._source:
                     pool.close()
+
+
+def _close_soon(clients: _Clients, owner: int) -> None:
+    """For a service that is dropped. Its user may have no way to reach the loop, as with SkyRL."""
+    for loop, (_, client) in clients.items():
+        if loop.is_running() and os.getpid() == owner:
+            asyncio.run_coroutine_threadsafe(client.close(), loop)
 
 
 def _rebuild(pool: Pool, timeout: float, acquire_timeout: float | None, sticky: bool) -> Service:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import atexit
 import functools
 import logging
 import os
@@ -28,11 +29,19 @@ with needs_extra("skyrl"):
 logger = logging.getLogger("envpool_mgr.skyrl")
 
 Conversation = list[dict[str, str]]
+_EXIT_SECONDS = 10.0
 
 
 @functools.cache
 def _thread_of(pid: int) -> LoopThread:
-    return LoopThread()
+    thread = LoopThread()
+
+    @atexit.register
+    def close_services() -> None:
+        if os.getpid() == pid:  # a fork inherits this, but not the thread
+            thread.run(asyncio.wait_for(Service.close_all(), _EXIT_SECONDS))
+
+    return thread
 
 
 class _Episode:
