@@ -18,6 +18,7 @@ from envpool_mgr._options import count, optional, seconds
 from envpool_mgr._pool.pool import Pool, info_of
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+_STOP_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class FaultInjector:
         return self.inject("kill", slot)
 
     def freeze(self, slot: int | None = None) -> Injection | None:
-        """Sends SIGSTOP to an instance's process tree. See `inject`."""
+        """Sends SIGSTOP to an instance's process tree, and waits until it stops. See `inject`."""
         return self.inject("freeze", slot)
 
     def inject(self, kind: str, slot: int | None = None) -> Injection | None:
@@ -104,6 +105,8 @@ class FaultInjector:
         _send(tree, _SIGNALS[kind])
         self._hit += tree
         self.injected.append(injection)
+        if kind == "freeze":
+            _await_stop(tree)
         return injection
 
     def thaw(self) -> None:
@@ -130,6 +133,16 @@ class FaultInjector:
                 if self._stopping.wait(self._interval * self._rng.uniform(0.5, 1.5)):
                     return
                 done += self.inject(self._kinds[done % len(self._kinds)]) is not None
+
+
+def _await_stop(processes: list[psutil.Process]) -> None:
+    """One thread gets the signal. Until that one has run, the others go on answering."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    awake = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_DISK_SLEEP)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() in awake and time.monotonic() < deadline:
+                time.sleep(0.001)
 
 
 def _send(processes: list[psutil.Process], number: int) -> None:

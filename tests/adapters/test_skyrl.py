@@ -1,8 +1,6 @@
 """The real skyrl-gym, on real server processes."""
 
 import gc
-import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +11,7 @@ skyrl_gym = pytest.importorskip("skyrl_gym")
 
 from envpool_mgr import FAULT_KEY
 from envpool_mgr_adapters.skyrl import LOST_METRIC, PooledTextEnv, Service
-from tests.support import services, until
+from tests.support import freeze, kill, services, until
 
 PROMPT = [{"role": "user", "content": "Begin."}]
 
@@ -51,12 +49,12 @@ def test_an_episode_keeps_one_instance_until_it_is_done(pool):
     assert (pool.status().leases, env.get_metrics()) == (0, {LOST_METRIC: 0})
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_loss_ends_that_episode_alone_with_a_marker(pool, number):
+@pytest.mark.parametrize("hit", [kill, freeze])
+def test_a_loss_ends_that_episode_alone_with_a_marker(pool, hit):
     service = Service(pool, timeout=1)
     victim, other = Doubler(service), Doubler(service)
     other.init(PROMPT)
-    os.kill(victim.init(PROMPT)[1]["pid"], number)
+    hit(victim.init(PROMPT)[1]["pid"])
     step = victim.step("1")
     assert (step["done"], step["observations"], FAULT_KEY in step["metadata"]) == (True, [], True)
     assert victim.get_metrics() == {LOST_METRIC: 1}

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from envpool_mgr import Attached, ConfigError, Endpoint, Pool, PoolUnavailable, TcpProbe
-from tests.support import slot_of, stub, until
+from tests.support import freeze, slot_of, stub, until
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_frozen_server_is_withdrawn_never_killed_and_prepared_again(make_pool,
         pool = make_pool(
             Attached([address], probe=stub.ask), probe_timeout=0.3, prepare=prepared.append
         )
-        server.send_signal(signal.SIGSTOP)
+        freeze(server.pid)
         until(lambda: slot_of(pool).restarts["unresponsive"])
         before = len(prepared)
         with pytest.raises(PoolUnavailable, match="no answer"):

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import signal
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from envpool_mgr._cli import app
-from tests.support import cli, cli_process, fetch, services, stub, until
+from tests.support import cli, cli_process, fetch, freeze, services, stub, until
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +55,7 @@ def test_status_says_why_a_slot_is_not_ready_and_when_serve_is_stopped(tmp_path)
     with cli_process(tmp_path, "serve", TMPDIR=str(tmp_path)) as server:
         server.stdout.readline()
         until(lambda: "GET /nope gave status 404" in cli(tmp_path, "status"))
-        server.send_signal(signal.SIGSTOP)
+        freeze(server.pid)
         assert f"kill -CONT {server.pid}" in cli(tmp_path, "status", status=1)
     until(lambda: "has no log_dir" in cli(tmp_path, "incidents", status=None))
 

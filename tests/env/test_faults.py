@@ -16,8 +16,8 @@ import pytest
 from gymnasium import spaces
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, InstanceLost, PoolUnavailable
-from tests.support import is_alive, until
-from tests.support.envs import Echo, Puppet, freeze, hang, hang_with_gil, raising, segfault
+from tests.support import freeze, is_alive, until
+from tests.support.envs import Echo, Puppet, hang, hang_with_gil, raising, segfault, stop_self
 
 REFUSED = raising(ConnectionRefusedError("no server"))
 
@@ -33,7 +33,7 @@ def giving(observation=(1.0, 1.0), reward=0.0, **info):
         (lambda env: os.abort(), "crash", "SIGABRT"),
         (lambda env: sys.exit(7), "crash", "code 7"),
         (hang_with_gil, "timeout", "no answer within 1 s"),
-        (freeze, "timeout", "no answer within 1 s"),
+        (stop_self, "timeout", "no answer within 1 s"),
         (REFUSED, "disconnect", "ConnectionRefusedError: no server"),
         (raising(TimeoutError("timed out")), "timeout", "timed out"),
         (giving(frame=1), "stalled", "from 1 to 1"),
@@ -96,7 +96,7 @@ def test_a_late_reply_is_discarded_and_its_step_is_not_sent_again(make_env, tmp_
 
 def test_a_large_action_to_a_frozen_env_still_meets_the_deadline(make_env):
     env = make_env(Puppet, step_timeout=0.2)
-    os.kill(env.reset()[1]["pid"], signal.SIGSTOP)
+    freeze(env.reset()[1]["pid"])
     assert env.step(b"x" * 2**24)[4] == {FAULT_KEY: "timeout"}
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from envpool_mgr import FAULT_KEY, Attached, Command, InstanceLost, PoolUnavailable, ResilientEnv
-from tests.support import is_alive, slot_of, stub, until, until_replaced
-from tests.support.envs import Puppet, freeze, hang, hang_with_gil, raising, segfault
+from tests.support import freeze, is_alive, slot_of, stub, until, until_replaced
+from tests.support.envs import Puppet, hang, hang_with_gil, raising, segfault, stop_self
 from tests.support.stub import finish_episode
 
 
@@ -32,10 +32,10 @@ def server_of(observation):
     ("action", "kinds", "restarts"),
     [
         (lambda env: os.kill(server_of(env.ask("ping")), signal.SIGKILL), "crash disconnect", 1),
-        (lambda env: os.kill(server_of(env.ask("ping")), signal.SIGSTOP), "timeout", 1),
+        (lambda env: freeze(server_of(env.ask("ping"))), "timeout", 1),
         (segfault, "crash", 0),
         (hang_with_gil, "timeout", 0),
-        (freeze, "timeout", 0),
+        (stop_self, "timeout", 0),
     ],
     ids=["server killed", "server frozen", "client segfault", "client holds GIL", "client frozen"],
 )

@@ -1,11 +1,8 @@
 """The process that stands by."""
 
-import os
-import signal
-
 import pytest
 
-from tests.support import is_alive, until
+from tests.support import freeze, is_alive, kill, until
 from tests.support.envs import Puppet, segfault
 
 
@@ -51,7 +48,7 @@ def test_a_spare_that_will_not_do_is_passed_over(make_env, factory, tmp_path, mo
     if change == "environment":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     else:
-        os.kill(spare, signal.SIGKILL if change == "killed" else signal.SIGSTOP)
+        (kill if change == "killed" else freeze)(spare)
     assert swap(env) != spare
     assert env.last_fault.operation == "step"
     until(lambda: not is_alive(spare))

@@ -10,7 +10,7 @@ import pytest
 
 from envpool_mgr import ConfigError, ResilientEnv
 from envpool_mgr.extend import FAULT_KINDS
-from tests.support import fetch, scrape, slot_of, stub, until, until_replaced
+from tests.support import fetch, freeze, scrape, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, segfault
 from tests.support.stub import finish_episode
 
@@ -59,7 +59,7 @@ def test_one_page_counts_every_process(make_pool, make_env):
         process.join()
     env.step(0)
     assert scrape(url)("leases") == 1
-    os.kill(server, signal.SIGSTOP)
+    freeze(server)
     env.step(0)
     metric = scrape(url)
     assert metric("steps_total") == 21

@@ -14,7 +14,7 @@ from envpool_mgr import ConfigError, EnvPoolError, Pool, PoolUnavailable
 from envpool_mgr._core import shortage
 from envpool_mgr._core.machine import Machine
 from envpool_mgr._pool.pool import info_of
-from tests.support import is_alive, slot_of, stub, until, until_replaced
+from tests.support import freeze, is_alive, slot_of, stub, until, until_replaced
 
 
 def test_waiters_are_served_in_order(make_pool):
@@ -65,7 +65,7 @@ def test_a_spare_takes_over_while_the_restart_goes_on(make_pool, tmp_path):
 def test_a_frozen_idle_instance_is_replaced(make_pool):
     pool = make_pool()
     pid = slot_of(pool).pid
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     assert until_replaced(pool).restarts["unresponsive"] == 1
     assert not is_alive(pid)
 
@@ -240,7 +240,7 @@ def test_a_backends_defaults_yield_to_the_users_options(make_pool, make_env, tmp
     backend.defaults = {"step_timeout": 0.2, "startup_timeout": 1e-6}
     pool = make_pool(backend, startup_timeout=60)
     env = make_env(stub.Client, pool=pool)
-    os.kill(int(env.reset()[0][0]), signal.SIGSTOP)
+    freeze(int(env.reset()[0][0]))
     env.step(0)
     assert env.last_fault.detail == "no answer within 0.2 s"
 

@@ -11,7 +11,7 @@ import pytest
 
 from envpool_mgr import Pool, PoolUnavailable
 from envpool_mgr._pool.pool import info_of
-from tests.support import is_alive, output_of, slot_of, stub, until
+from tests.support import freeze, is_alive, output_of, slot_of, stub, until
 
 METHODS = pytest.mark.parametrize("method", ["spawn", "fork"])
 
@@ -100,7 +100,7 @@ def test_a_silent_holder_loses_its_lease_and_its_instance(make_pool, start, meth
     holder, pipe = start(method, hold, pool)
     pipe.recv()
     old = slot_of(pool).pid
-    os.kill(holder.pid, signal.SIGSTOP)
+    freeze(holder.pid)
     with pool.lease(timeout=30) as lease:
         assert not is_alive(old)
         os.kill(holder.pid, signal.SIGCONT)

@@ -27,7 +27,7 @@ from envpool_mgr import (
     read_incidents,
 )
 from envpool_mgr.testing import FaultInjector
-from tests.support import scrape, slot_of, until, until_replaced
+from tests.support import freeze, scrape, slot_of, until, until_replaced
 from tests.support.envs import Puppet
 from tests.support.services import eventually, noted, on_a_loop, running
 
@@ -310,7 +310,7 @@ async def test_copies_of_one_request_that_meet_one_outage_are_no_poison(replicas
         calls = start(services, *[job] * 6, idempotent=True)
         await eventually(lambda: len(noted(tmp_path)) == 6)
         for pid in pids(pool):
-            os.kill(pid, signal.SIGSTOP)
+            freeze(pid)
         (tmp_path / "go").touch()
         for pid in pids(pool):
             os.kill(pid, signal.SIGKILL)

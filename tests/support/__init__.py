@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -29,6 +30,17 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def freeze(pid):
+    """SIGSTOP goes to one thread. Until that one has run, the others go on answering."""
+    os.kill(pid, signal.SIGSTOP)
+    with contextlib.suppress(psutil.NoSuchProcess):  # its pool has been quicker
+        until(lambda: psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
 
 
 def slot_of(pool, index=0):

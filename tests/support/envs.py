@@ -102,7 +102,7 @@ def hang(env=None):
     threading.Event().wait()
 
 
-def freeze(env=None):
+def stop_self(env=None):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 

@@ -12,7 +12,7 @@ def test_it_prefers_a_leased_instance_and_thaws_what_it_froze(make_pool):
         injection = injector.freeze()
         assert (injection.kind, injection.slot, injection.leased) == ("freeze", lease.slot, True)
         server = psutil.Process(slot_of(pool, lease.slot).pid)
-        until(lambda: server.status() == psutil.STATUS_STOPPED)
+        assert server.status() == psutil.STATUS_STOPPED
         assert injector.kill(lease.slot) is None
     assert stub.ask(lease.endpoint) == server.pid
 

@@ -5,7 +5,6 @@ No test imports `carla` into pytest's own process, which the client could abort.
 
 import importlib.util
 import os
-import signal
 
 import pytest
 
@@ -14,7 +13,7 @@ from envpool_mgr._backends.ports import PortGroup
 from envpool_mgr._backends.process import process_tree
 from envpool_mgr.extend import Launch, Log
 from envpool_mgr_adapters.carla import CarlaProbe, CarlaServer, standin
-from tests.support import until
+from tests.support import freeze, until
 
 REAL = os.environ.get("CARLA_ROOT")
 BOOT = 600 if REAL else 60
@@ -62,7 +61,7 @@ class Server:
             self.stop()
         elif fault == "freeze":
             for process in process_tree(self._instance.pid):
-                process.send_signal(signal.SIGSTOP)
+                freeze(process.pid)
         else:
             standin.inject(self.endpoint, fault)
 

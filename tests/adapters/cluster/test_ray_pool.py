@@ -17,7 +17,7 @@ from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.ray import RayPool
 from envpool_mgr_adapters.rllib import configure
 from tests.adapters.cluster.conftest import servers_in
-from tests.support import is_alive, output_of, scrape, services, slot_of, stub, until
+from tests.support import freeze, is_alive, output_of, scrape, services, slot_of, stub, until
 from tests.support.training import LearnerSpy, small
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -60,7 +60,7 @@ def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
     ]
     assert scrape(pool.serve_metrics())("leases") == 2
     os.kill(dead, signal.SIGKILL)
-    os.kill(frozen, signal.SIGSTOP)
+    freeze(frozen)
     until(lambda: pool.status().leases == 0)
     os.kill(frozen, signal.SIGKILL)
     assert (slot_of(pool, first).generation, slot_of(pool, second).restarts["holder_silent"]) == (
