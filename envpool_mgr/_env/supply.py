@@ -270,9 +270,9 @@ class Supply:
             if not self.attributes and plan.pool is not None and plan.recipe.key is not None:
                 self.source.remember(plan.recipe.key, dumps(built))
             self.built = built
+            if describing:
+                self.description = plan.overlay(built)
         self.source.env_built(session.worker.pid)
-        if describing and self.built is not None:
-            self.description = plan.overlay(self.built)
 
     def _recall(self) -> Description | None:
         key = self.plan.pool and self.plan.recipe.key

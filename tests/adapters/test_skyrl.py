@@ -2,8 +2,6 @@
 
 import gc
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +9,7 @@ skyrl_gym = pytest.importorskip("skyrl_gym")
 
 from envpool_mgr import FAULT_KEY
 from envpool_mgr_adapters.skyrl import LOST_METRIC, PooledTextEnv, Service
-from tests.support import freeze, kill, services, until
+from tests.support import freeze, kill, script, services, until
 
 PROMPT = [{"role": "user", "content": "Begin."}]
 
@@ -91,15 +89,13 @@ def test_a_dropped_service_closes_its_connections(pool):
 
 @pytest.mark.parametrize("last_action", ["0", "1"])
 def test_a_script_ends_quietly_with_its_service_open(tmp_path, last_action):
-    script = f"""
+    source = f"""
 from envpool_mgr import Pool
 from tests.adapters.test_skyrl import PROMPT, Doubler, Service, services
 env = Doubler(Service(lambda: Pool(services.backend({str(tmp_path)!r}))))
 env.init(PROMPT)
 print(env.step({last_action!r})["reward"])
 """
-    root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=120
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+    with script(tmp_path, source, stderr=subprocess.PIPE) as process:
+        output, errors = process.communicate(timeout=120)
+    assert (process.returncode, output, errors) == (0, "1\n", "")
