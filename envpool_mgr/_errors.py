@@ -34,3 +34,12 @@ def describe_error(error: BaseException) -> str:
 def printable(text: str) -> str:
     """`text` without lone surrogates, which can be neither sent nor journalled."""
     return text.encode(errors="replace").decode()
+
+
+def require_private(owner: object, name: str, library: str) -> None:
+    """For a private name of a library, whose absence would change our behaviour in silence."""
+    if not hasattr(owner, name):
+        raise ImportError(
+            f"envpool-mgr needs {name}, which this version of {library} no longer has. "
+            f"Upgrade envpool-mgr, or install an older {library}."
+        )

@@ -12,7 +12,9 @@ from typing import Any
 
 import cloudpickle
 
-from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._errors import ConfigError, describe_error, require_private
+
+require_private(cloudpickle.cloudpickle, "_class_setstate", "cloudpickle")
 
 # Classes that this process has whole.
 _known: weakref.WeakSet[type] = weakref.WeakSet()

@@ -13,12 +13,12 @@ from envpool_mgr._config import read_pool
 from envpool_mgr._doctor import check_machine
 from envpool_mgr._doctor.findings import Finding
 from envpool_mgr._doctor.machine import reach as check_reach
-from envpool_mgr._env.deadlines import Deadlines, current_deadlines
 from envpool_mgr._env.group import EnvGroup
 from envpool_mgr._env.multi_agent import GuardedAgents
-from envpool_mgr._env.options import EnvOptions, EnvPlan
-from envpool_mgr._env.portable import dump_error, load_error
-from envpool_mgr._env.recipe import Factory
+from envpool_mgr._env.process.portable import dump_error, load_error
+from envpool_mgr._env.spec.deadlines import Deadlines, current_deadlines
+from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
+from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import describe_error
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
@@ -28,6 +28,7 @@ from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.pool import info_of
 from envpool_mgr._pool.relay import Relay, Switchboard
 from envpool_mgr._references import resolve
+from envpool_mgr._verbs import HttpVerbs
 
 __all__ = [
     "FAULT_KINDS",
@@ -43,6 +44,7 @@ __all__ = [
     "FaultRule",
     "Finding",
     "GuardedAgents",
+    "HttpVerbs",
     "Instance",
     "Launch",
     "Log",

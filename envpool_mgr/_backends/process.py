@@ -17,6 +17,7 @@ import psutil
 
 from envpool_mgr._backends import keeper
 from envpool_mgr._forks import no_forks, private_pair
+from envpool_mgr._waiting import Signal, block
 
 _KEEPER_START_SECONDS = 60.0
 _KILL_SECONDS = 10.0
@@ -78,8 +79,7 @@ class Process:
         self.pid = 0
         self._log = log
         self._on_exit = on_exit
-        self._exit: Exit | None = None
-        self._started, self._exited, self._gone = (threading.Event() for _ in range(3))
+        self._started, self._exited, self._gone = Signal[None](), Signal[Exit](), Signal[None]()
         self._lock = threading.RLock()
         self._control, theirs = private_pair()
         with theirs, no_forks:  # Popen waits for a pipe to close, which a fork would keep open
@@ -95,16 +95,15 @@ class Process:
             order = keeper.pack(os.getpid(), list(argv), environ, cwd, list(pass_fds), output)
             threading.Thread(target=self._listen, name="envpool-process", daemon=True).start()
             self._control.sendall(order, socket.MSG_NOSIGNAL)
-            if not self._started.wait(_KEEPER_START_SECONDS):
-                raise TimeoutError(f"{argv[0]!r} was not launched in {_KEEPER_START_SECONDS:g} s")
+            self._await_launch(argv[0])
         except BaseException:
             self.end()
             raise
 
     def wait(self, timeout: float) -> Exit | None:
         """How the command ended, or None if it still runs after `timeout`."""
-        self._exited.wait(timeout)
-        return self._exit
+        block(self._exited.within(timeout))
+        return self._exited.value
 
     def end(self, grace: float = 0.0, first: int = signal.SIGTERM) -> None:
         """Sends `first` and, `grace` seconds later, SIGKILL. Does not block."""
@@ -118,8 +117,12 @@ class Process:
     def stop(self, grace: float = 0.0, first: int = signal.SIGTERM) -> None:
         """As `end`, and waits until nothing is left. Raises `TimeoutError` if SIGKILL fails."""
         self.end(grace, first)
-        if not self._gone.wait(grace + _KILL_SECONDS):
+        if not block(self._gone.within(grace + _KILL_SECONDS)):
             raise TimeoutError(f"process {self.pid} or a child of it has survived SIGKILL")
+
+    def _await_launch(self, program: str) -> None:
+        if not block(self._started.within(_KEEPER_START_SECONDS)):
+            raise TimeoutError(f"{program!r} was not launched in {_KEEPER_START_SECONDS:g} s")
 
     def _listen(self) -> None:
         while message := keeper.receive(self._control.fileno()):
@@ -131,7 +134,7 @@ class Process:
                     self._log.on_error(text)
                 case ("exited", code, tail):
                     self._report(Exit(code, last_lines(tail)))
-        if self._exit is None:
+        if not self._exited.is_set:
             # Somebody killed the keeper. That ended the command, but not the rest of its group.
             if self.pid:
                 with contextlib.suppress(OSError):
@@ -144,10 +147,25 @@ class Process:
         self._gone.set()
 
     def _report(self, ending: Exit) -> None:
-        self._exit = ending
-        self._exited.set()
+        self._exited.set(ending)
         if self._on_exit is not None:
             self._on_exit(ending)
+
+
+class BackgroundProcess(Process):
+    """A process for a caller that must never block. Its `pid` is 0 until it has been launched.
+
+    Attributes:
+        exited: Set to how the command has ended.
+        gone: Set once nothing is left of its whole tree.
+    """
+
+    def __init__(self, argv: Sequence[str], *, pass_fds: Sequence[int]) -> None:
+        super().__init__(argv, pass_fds=pass_fds)
+        self.exited, self.gone = self._exited, self._gone
+
+    def _await_launch(self, program: str) -> None:
+        pass
 
 
 def last_lines(output: bytes) -> str:

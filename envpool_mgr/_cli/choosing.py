@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from envpool_mgr._backends.process import is_frozen
-from envpool_mgr._env.recipe import Factory
+from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._pool import registry
 from envpool_mgr._pool.pool import Pool, info_of

@@ -10,7 +10,7 @@ import typer
 from envpool_mgr._backends.listening import TOKEN_VARIABLE
 from envpool_mgr._cli.serving import wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
-from envpool_mgr._env.recipe import make_named
+from envpool_mgr._env.spec.recipe import make_named
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.server import EnvServer
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from envpool_mgr._env.portable import RemoteTraceback
+from envpool_mgr._env.process.portable import RemoteTraceback
 from envpool_mgr._errors import EnvPoolError, describe_error
 
 TRACEBACK_VARIABLE = "ENVPOOL_MGR_TRACEBACK"

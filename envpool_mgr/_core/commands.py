@@ -73,7 +73,7 @@ class Revoke:
 
 @dataclass(slots=True)
 class Reclaim:
-    """Asks for a lease back at the end of its episode."""
+    """Asks for a lease back: at the end of its episode, or at once if it is on offer."""
 
     ticket: Ticket
 

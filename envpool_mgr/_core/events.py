@@ -19,7 +19,7 @@ class Ticket(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class Preference:
     """What sets a request apart. While it cannot be met, those behind it go first."""
 
     # The instances that this call has failed on. Any makes it a retry.
@@ -33,7 +33,7 @@ class Requested:
     ticket: Ticket
     label: str
     timeout: float
-    wish: Wish | None = None
+    preference: Preference | None = None
     # In a cluster: where the holder is. It would rather have an instance there.
     node: str | None = None
 
@@ -60,6 +60,14 @@ class Vouched:
     """The instance has answered a holder that keeps its lease."""
 
     ticket: Ticket
+
+
+@dataclass(slots=True)
+class Offered:
+    """The holder would give its lease up for anybody who has to wait, or no longer would."""
+
+    ticket: Ticket
+    is_offered: bool
 
 
 @dataclass(slots=True)
@@ -138,6 +146,7 @@ Event = (
     | Released
     | EpisodeEnded
     | Vouched
+    | Offered
     | HolderDied
     | HolderSeen
     | Succeeded

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from envpool_mgr._core.agenda import Agenda
-from envpool_mgr._core.commands import Grant, Revoke
-from envpool_mgr._core.events import Requested, Ticket, Wish
+from envpool_mgr._core.commands import Grant, Reclaim, Revoke
+from envpool_mgr._core.events import Preference, Requested, Ticket
 from envpool_mgr._core.rules import (
     LEAST_RETRIES,
     MAX_APART_DELAY,
@@ -33,7 +33,7 @@ class Ledger:
         self._offered_at: dict[Slot, int] = {}
         self._in_service: set[Slot] = set()
         self.service_changed = False
-        self._wishes: dict[Ticket, Wish] = {}
+        self._preferences: dict[Ticket, Preference] = {}
         self._nodes: dict[Ticket, str] = {}
         # Waiting retries that the budget may still hold back, or that must still run apart.
         self._budgeted: set[Ticket] = set()
@@ -41,6 +41,9 @@ class Ledger:
         # Leases that are retries, and the slots of those that are a call's last chance.
         self._retries: set[Ticket] = set()
         self._last_chances: dict[Ticket, Slot] = {}
+        # Leases that their holders would give up, oldest first, and those that they were asked to.
+        self._offered_leases: dict[Ticket, None] = {}
+        self._reclaimed: set[Ticket] = set()
 
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self.waiters or ticket in self.leases
@@ -55,20 +58,20 @@ class Ledger:
         return seats - own - len(self.waiters)
 
     def enqueue(self, request: Requested) -> None:
-        ticket, wish = request.ticket, request.wish
+        ticket, preference = request.ticket, request.preference
         self.waiters[ticket] = (request.label, self._agenda.now)
         self._by_holder.setdefault(ticket.holder, {})[ticket] = None
         if request.node is not None:
             self._nodes[ticket] = request.node
-        if wish is None:
+        if preference is None:
             return
-        self._wishes[ticket] = wish
+        self._preferences[ticket] = preference
         # Both rules delay a retry, and lapse long before they could fail it.
-        if wish.avoid:
+        if preference.avoid:
             self._budgeted.add(ticket)
             delay = min(MAX_RETRY_DELAY, request.timeout / 2)
             self._agenda.after(("budget", ticket), delay, lambda: self._budgeted.discard(ticket))
-        if len(wish.avoid) > 1:
+        if len(preference.avoid) > 1:
             self._apart.add(ticket)
             delay = min(MAX_APART_DELAY, request.timeout / 2)
             self._agenda.after(("apart", ticket), delay, lambda: self._apart.discard(ticket))
@@ -77,11 +80,11 @@ class Ledger:
         """The waiters that avoid every instance, when none is about to be replaced."""
         return [
             ticket
-            for ticket, wish in self._wishes.items()
-            if wish.avoid
+            for ticket, preference in self._preferences.items()
+            if preference.avoid
             and not all(s.drained for s in self._slots)
             and all(
-                s.drained or (s.state == "ready" and (s.index, s.generation) in wish.avoid)
+                s.drained or (s.state == "ready" and (s.index, s.generation) in preference.avoid)
                 for s in self._slots
             )
         ]
@@ -97,11 +100,27 @@ class Ledger:
         self._stop_waiting(ticket)
         self._retries.discard(ticket)
         self._last_chances.pop(ticket, None)
+        self._offered_leases.pop(ticket, None)
+        self._reclaimed.discard(ticket)
         slot = self.leases.pop(ticket, None)
         if slot is not None:
             del slot.leases[ticket]
             self.review(slot)
         return slot
+
+    def set_offered(self, ticket: Ticket, is_offered: bool) -> None:
+        self._offered_leases.pop(ticket, None)
+        self._reclaimed.discard(ticket)
+        if is_offered and ticket in self.leases:
+            self._offered_leases[ticket] = None
+
+    def reclaim_for_waiters(self) -> None:
+        """Asks for one of the leases on offer for each request that still waits."""
+        while self._offered_leases and len(self._reclaimed) < len(self.waiters):
+            ticket = next(iter(self._offered_leases))
+            del self._offered_leases[ticket]
+            self._reclaimed.add(ticket)
+            self._agenda.emit(Reclaim(ticket))
 
     def revoke(self, ticket: Ticket, detail: str) -> None:
         self.remove(ticket)
@@ -134,32 +153,32 @@ class Ledger:
         return None
 
     def _choose(self, ticket: Ticket) -> Slot | None:
-        wish = self._wishes.get(ticket)
-        if wish is None:
+        preference = self._preferences.get(ticket)
+        if preference is None:
             offers, node = self._offers[min(self._offers)], self._nodes.get(ticket)
             nearby = (slot for slot in offers if slot.node == node) if node else iter(())
             return next(nearby, None) or next(iter(offers))
         if ticket in self._budgeted and len(self._retries) >= self._max_retries:
             return None
-        if wish.prefer is not None and wish.prefer not in wish.avoid:
-            slot = self._slots[wish.prefer[0]]
+        if preference.prefer is not None and preference.prefer not in preference.avoid:
+            slot = self._slots[preference.prefer[0]]
             lives = slot.state in ("ready", "suspect") and not slot.draining
-            if lives and slot.generation == wish.prefer[1]:
+            if lives and slot.generation == preference.prefer[1]:
                 return slot if slot in self._offered_at else None
         # One of the calls that have lost two instances may be the cause. Apart, it loses the
         # third alone.
         taken = self._last_chances.values() if ticket in self._apart else ()
         for load in sorted(self._offers):
             for slot in self._offers[load]:
-                if (slot.index, slot.generation) not in wish.avoid and slot not in taken:
+                if (slot.index, slot.generation) not in preference.avoid and slot not in taken:
                     return slot
         return None
 
     def _grant(self, ticket: Ticket, slot: Slot) -> None:
         label, since = self.waiters[ticket]
-        if (wish := self._wishes.get(ticket)) is not None and wish.avoid:
+        if (preference := self._preferences.get(ticket)) is not None and preference.avoid:
             self._retries.add(ticket)
-            if len(wish.avoid) > 1:
+            if len(preference.avoid) > 1:
                 self._last_chances[ticket] = slot
         self._stop_waiting(ticket)
         self.leases[ticket] = slot
@@ -171,7 +190,7 @@ class Ledger:
         self.waiters.pop(ticket, None)
         self._nodes.pop(ticket, None)
         self._agenda.cancel(ticket)
-        if self._wishes.pop(ticket, None) is not None:
+        if self._preferences.pop(ticket, None) is not None:
             for rule, tickets in (("budget", self._budgeted), ("apart", self._apart)):
                 self._agenda.cancel((rule, ticket))
                 tickets.discard(ticket)

@@ -21,7 +21,7 @@ from envpool_mgr._core.rules import (
     Rules,
 )
 from envpool_mgr._core.shortage import Shortage
-from envpool_mgr._core.slot import Slot, State
+from envpool_mgr._core.slot import TRANSITIONS, Slot, State
 
 
 class Lifecycle:
@@ -353,6 +353,7 @@ class Lifecycle:
 
     def _enter(self, slot: Slot, state: State) -> None:
         if state != slot.state:
+            assert state in TRANSITIONS[slot.state], f"a slot went from {slot.state} to {state}"
             slot.enter(state, self._agenda.now)
         if state == "starting":
             self._starting.add(slot)

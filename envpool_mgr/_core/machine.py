@@ -51,6 +51,7 @@ class Machine:
             self.ledger.remove(ticket)
             message = f"Pool {self.rules.name!r} has no other instance."
             self._agenda.emit(Refuse(ticket, message, exhausted=True))
+        self.ledger.reclaim_for_waiters()
         if self.ledger.service_changed or (self.ledger.waiters and not was_crowded):
             self.ledger.service_changed = False
             self._agenda.commands.insert(0, Reshuffle())  # this event's grants are up to date
@@ -113,6 +114,8 @@ class Machine:
             case events.Vouched(ticket):
                 if (slot := self.ledger.leases.get(ticket)) is not None:
                     slot.doubted = False
+            case events.Offered(ticket, is_offered):
+                self.ledger.set_offered(ticket, is_offered)
             case events.Succeeded() | events.Failed():
                 self._lifecycle.answered(event)
             case events.Ticked():
@@ -131,7 +134,7 @@ class Machine:
             case events.Ordered(index, drained, force):
                 if self.ended is None:
                     self._lifecycle.order(self.slots[index], drained=drained, force=force)
-            case events.Closed():
+            case events.Closed():  # pragma: no branch  (there is no other event)
                 self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
 
     def _requested(self, event: events.Requested) -> None:

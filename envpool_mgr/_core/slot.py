@@ -13,6 +13,16 @@ from envpool_mgr._options import RecycleLimits
 # A leased instance is "ready" too. "queued" waits for its turn to start.
 State = Literal["queued", "starting", "ready", "suspect", "stopping", "backoff", "stopped"]
 STATES: tuple[State, ...] = get_args(State)
+# Every move that a pool's slot may make.
+TRANSITIONS: dict[State, tuple[State, ...]] = {
+    "queued": ("starting", "stopped"),
+    "starting": ("ready", "stopping"),
+    "ready": ("suspect", "stopping"),
+    "suspect": ("ready", "stopping"),
+    "stopping": ("queued", "backoff", "stopped"),
+    "backoff": ("queued", "stopped"),
+    "stopped": ("queued", "backoff"),
+}
 REASONS: tuple[Reason, ...] = get_args(Reason)
 _HISTORY = 200
 

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import numbers
+import errno
+import resource
 import weakref
-from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar
 
 import gymnasium as gym
-import numpy as np
 
-from envpool_mgr._env.episodes import FaultBudget
-from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised
-from envpool_mgr._env.inner import Step
-from envpool_mgr._env.options import EnvOptions, EnvPlan
-from envpool_mgr._env.recipe import Factory
-from envpool_mgr._env.resets import Reset
-from envpool_mgr._env.session import Session
-from envpool_mgr._env.supply import Supply
+from envpool_mgr._env.driver import drive
+from envpool_mgr._env.failover import Failover
+from envpool_mgr._env.faults import Fault, Step
+from envpool_mgr._env.host import Host
+from envpool_mgr._env.process.worker import FILES_PER_PROCESS
+from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
+from envpool_mgr._env.spec.recipe import Description, Factory
 from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._forks import after_fork
 from envpool_mgr._pickling import pickled
+from envpool_mgr._waiting import Work
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from envpool_mgr._observe.server import MetricsServer
-    from envpool_mgr._observe.status import PoolStatus
+
+T = TypeVar("T")
 
 # Asked for by name, these are the wrapper's. Every other name is the inner env's.
-_DESCRIBED = ("observation_space", "action_space", "metadata", "render_mode")
+_DESCRIBED = Description._fields
 _OWN_ATTRIBUTES = {*_DESCRIBED, "close", "last_fault", "render", "reset", "serve_metrics", "step"}
 
 
@@ -72,34 +70,22 @@ class ResilientEnv(gym.Env[Any, Any]):
         PoolUnavailable: The spaces are not known, and no instance could be had to ask.
     """
 
-    # The session of the episode that is running, unless a fault has cut it.
-    _running: Session | None
-    # A fault that came between two steps, and the observation for the next step to report it with.
-    _owed: tuple[Fault, Any] | None
     _frame: Any
 
     def __init__(self, factory: Factory | EnvPlan, **options: Unpack[EnvOptions]) -> None:
         if isinstance(factory, EnvPlan) and options:
             raise ConfigError("An EnvPlan already holds its options.")
-        self._plan = factory if isinstance(factory, EnvPlan) else EnvPlan(factory, options)
-        self._budget, self._reset_budget = (
-            FaultBudget(things, self._plan.fault_budget, self._plan.fault_window)
-            for things in ("episodes", "resets")
-        )
-        self._has_met_env = False
-        self._begin(Supply(self._plan))
-        after_fork(self, ResilientEnv._leave_to_parent)
+        self._set_up(factory if isinstance(factory, EnvPlan) else EnvPlan(factory, options), False)
         try:
-            description = self._supply.describe()
+            self._run(self._describe())
         except BaseException:
-            self._supply.drop()
+            self._failover.drop()
             raise
-        self.observation_space, self.action_space, self.metadata, self.render_mode = description
 
     @property
     def last_fault(self) -> Fault | None:
         """The details of the most recent fault, in any call."""
-        return self._supply.last_fault
+        return self._guard.last_fault
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -108,29 +94,7 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         Raises `PoolUnavailable`, `FaultBudgetExceeded`, `PoisonInput`, or the env's own bug.
         """
-        super().reset(seed=seed)
-        supply, started = self._supply, monotonic()
-        self._end_episode()
-        earlier = supply.last_fault
-        for budget in (self._budget, self._reset_budget):
-            budget.check(self._plan.name, earlier)
-        supply.seeds.next_reset(seed)
-        reset = Reset(seed, options, supply.seeds, self._plan.reset_timeout)
-        try:
-            step = supply.with_failover("reset", reset.attempt, after_fault=reset.check, what=reset)
-        finally:
-            self._counts.calls["reset"].observe(monotonic() - started)
-        assert supply.session is not None
-        self._running = supply.session
-        self._running.episode_began(supply.seeds)
-        self._reset_budget.record(faulted=supply.last_fault is not earlier)
-        supply.episode += 1
-        supply.keep_spares()
-        if not self._has_met_env and supply.built is not None:
-            # If the spaces were known without an env, this is the first that we hear of these.
-            self._has_met_env = True
-            self.metadata = {**self.metadata, **supply.built.metadata}
-            self.render_mode = supply.built.render_mode
+        step = self._run(self._reset(seed, options))
         return step[0], step[4]
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -138,16 +102,20 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         Raises the env's own bug, or `gymnasium.error.ResetNeeded` if no episode is running.
         """
+        guard = self._guard
         try:
-            self._begin_step(action)
-            return self._finish_step(False)
-        except BaseException:
-            self._forget_if_interrupted()
+            guard.begin_step(action)
+            return guard.take_step(self._plan.patience, False) or self._run(
+                guard.finish_step(False)
+            )
+        except BaseException as error:
+            guard.settle()
+            check_open_files(error, self._plan, 1)
             raise
 
     def render(self) -> Any:
         """The inner env's frame. After a fault, the last one that it gave."""
-        if self._running is not None or not self._supply.episode:
+        if self._guard.episode.is_running or not self._guard.episode.number:
             try:
                 self._frame = self._call("render", repeatable=False)
             except InstanceLost:
@@ -173,14 +141,10 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Sets the inner env's attribute, and sets it again on every replacement."""
-        supply = self._supply
         if self._plan.isolation == "process":
             pickled(f"The value for {name!r}", value)
-        can_wait = force and supply.session is None
-        if not can_wait and not self._call("set_attr", name, value, force):
+        if not self._run(self._failover.set_attribute(name, value, force)):
             return False
-        supply.attributes.pop(name, None)  # the order of setting may matter
-        supply.attributes[name] = value
         if name in _DESCRIBED:
             setattr(self, name, value)
         return True
@@ -191,160 +155,91 @@ class ResilientEnv(gym.Env[Any, Any]):
         """Serves this env's Prometheus page, or its pool's, until `close`. Returns the URL."""
         from envpool_mgr._observe.server import MetricsServer
 
-        status = self._supply.source.status
+        status = self._reporter.status
         self._servers.append(MetricsServer(status, port=port, host=host, token=token))
         return self._servers[-1].url
 
     def close(self) -> None:
         """Closes the inner env, ends its process and hands back the lease. It may be repeated."""
-        self._running = self._owed = None
-        while self._servers:
-            self._servers.pop().close()
-        self._supply.close()
+        self._run(self._close())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A ResilientEnv cannot be copied. Pass on a function that builds one.")
 
-    def _begin_step(self, action: Any) -> None:
-        if (session := self._running) is not None:
-            self._supply.actions.append(action.copy() if type(action) is np.ndarray else action)
-            self._step_began = now = monotonic()
-            session.worker.begin_step(action, now, self._plan.step_timeout)
+    # A group builds on the rest, and drives the coroutines of all its envs at once.
 
-    def _finish_step(self, borrow: bool) -> Step:
-        if (session := self._running) is None:
-            return self._step_without_env()
-        try:
-            step: Step = session.worker.finish(borrow)
-        except (Faulted, Raised) as caught:
-            problem = caught
-        else:
-            self._step_durations.observe(monotonic() - self._step_began)
-            self._counts.steps += 1
-            self._supply.step += 1
-            if step[2] or step[3]:
-                self._counts.episodes["terminated" if step[2] else "truncated"] += 1
-            return step
-        verdict = session.explain(problem, self._step_began + self._plan.step_timeout)
-        if not isinstance(verdict, Faulted):
-            raise verdict
-        self._step_durations.observe(monotonic() - self._step_began)
-        return self._invent_step(*self._cut(session, verdict, "step"))
-
-    def _begin(self, supply: Supply) -> None:
-        self._supply = supply
-        self._finalizer = weakref.finalize(self, supply.drop)
-        self._counts = supply.source.tally.counts
-        self._step_durations = self._counts.calls["step"]
-        self._running = self._owed = self._frame = None
+    def _set_up(self, plan: EnvPlan, has_siblings: bool) -> None:
+        self._plan, self._has_siblings = plan, has_siblings
+        host = Host(plan, has_siblings=has_siblings)
+        self._failover, self._reporter = Failover(plan, host), host.reporter
+        self._guard, guard = self._failover.guard, weakref.ref(self._failover.guard)
+        self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
+        self._finalizer = weakref.finalize(self, self._failover.drop)
         self._servers: list[MetricsServer] = []
+        self._frame = None
+        self._met: Description | None = None
+        after_fork(self, ResilientEnv._leave_to_parent)
+
+    async def _describe(self) -> None:
+        await self._failover.describe()
+        self._shown = shown = self._failover.description
+        assert shown is not None
+        self.observation_space, self.action_space, self.metadata, self.render_mode = shown
+
+    async def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        super().reset(seed=seed)
+        step = await self._failover.reset(seed, options)
+        self._catch_up()
+        return step
+
+    async def _close(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+        try:
+            await self._failover.close()
+        finally:
+            self._guard.drop()
+
+    def _catch_up(self) -> None:
+        """If the spaces were known without an env, the first one may have news."""
+        built, description = self._failover.built, self._failover.description
+        if built is not self._met and built is not None and description is not None:
+            self._met = built
+            news = {"metadata": self.metadata | built.metadata, "render_mode": built.render_mode}
+            if description is not self._shown:
+                news = description._asdict()
+            for name in news.keys() - self._failover.attributes.keys():
+                setattr(self, name, news[name])
+
+    def _call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:
+        return self._run(self._failover.call(operation, *args, repeatable=repeatable))
+
+    def _run(self, work: Work[T]) -> T:
+        try:
+            return drive([work])[0]
+        except BaseException as error:
+            self._guard.settle()
+            check_open_files(error, self._plan, 1)
+            raise
 
     def _leave_to_parent(self) -> None:
         """A forked copy gets an env of its own at its next `reset`."""
         self._finalizer.detach()
-        inherited, supply = self._supply, Supply(self._plan)
-        _inherited.append(inherited)  # freeing an env here would run its destructors
-        supply.description, supply.attributes = inherited.description, inherited.attributes
-        self._begin(supply)
-
-    def _end_episode(self) -> None:
-        supply = self._supply
-        worked = self._running is not None and supply.step > 0
-        if worked:
-            self._budget.record(faulted=False)
-        self._running = self._owed = None
-        supply.step = 0
-        supply.actions.clear()
-        if (session := supply.session) is None:
-            return
-        if worked:
-            session.bad_data = 0
-        if session.is_due() or not session.may_keep_lease(worked):
-            supply.end_session("recycled")
-
-    def _call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:
-        supply = self._supply
-        timeout = (
-            self._plan.reset_timeout if operation == "call_method" else self._plan.step_timeout
-        )
-
-        def attempt(session: Session) -> Any:
-            try:
-                if supply.episode and operation != "set_attr":
-                    session.prime(supply.seeds)
-                return session.call(operation, *args, timeout=timeout)
-            except Faulted as faulted:
-                if session is self._running:
-                    self._owed = self._cut(session, faulted, operation)
-                else:
-                    supply.report(faulted, operation)
-            return _LOST
-
-        try:
-            # A repeatable call gets one more try, on a replacement.
-            for _ in range(1 + repeatable):
-                if (result := supply.with_failover(operation, attempt)) is not _LOST:
-                    return result
-            raise InstanceLost(f"The env was lost: {supply.last_fault}.")
-        finally:
-            self._forget_if_interrupted()
-            supply.let_go_of_lease()
-
-    def _cut(self, session: Session, faulted: Faulted, operation: str) -> tuple[Fault, Any]:
-        observation = session.worker.last_observation()
-        self._running = None
-        self._budget.record(faulted=True)
-        self._counts.episodes["fault"] += 1
-        return self._supply.report(faulted, operation), observation
-
-    def _invent_step(self, fault: Fault, observation: Any) -> Step:
-        info = {FAULT_KEY: fault.kind}
-        reward = None if self._plan.penalty is None else self._plan.penalty(fault)
-        if reward is None:
-            return observation, 0.0, False, True, info
-        if isinstance(reward, bool) or not (
-            isinstance(reward, numbers.Real) and math.isfinite(reward)
-        ):
-            raise ConfigError(f"penalty must return a finite reward or None; got {reward!r}.")
-        return observation, float(reward), True, False, info
-
-    def _step_without_env(self) -> Step:
-        owed, self._owed = self._owed, None
-        if owed is None:
-            raise gym.error.ResetNeeded("No episode is running: call reset() before step().")
-        return self._invent_step(*owed)
-
-    def _forget_if_interrupted(self) -> None:
-        self._supply.forget_if_interrupted()
-        if self._running is not self._supply.session:
-            self._running = None
+        _inherited.append(parents := self._failover)  # freeing it would run the env's destructors
+        self._set_up(self._plan, self._has_siblings)
+        self._failover.inherit(parents)
 
 
-# For a group of envs, whose steps all begin before any is waited for.
-begin_step = ResilientEnv._begin_step
-finish_step = ResilientEnv._finish_step
+def check_open_files(error: BaseException, plan: EnvPlan, num_envs: int) -> None:
+    """Raises a clearer error if this one says that we have run out of file descriptors."""
+    is_ours = plan.isolation == "process" and error.__cause__ is None  # and not the env's own
+    if is_ours and isinstance(error, OSError) and error.errno == errno.EMFILE:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        needed = FILES_PER_PROCESS * (num_envs + plan.warm_spares + 1)
+        raise ConfigError(
+            f"This process may have {limit} open files, and {num_envs} envs need about {needed} "
+            f"beside its others. Raise the limit, as with `ulimit -n {limit + needed}`."
+        ) from error
 
 
-def abandon_step(env: ResilientEnv, *, waits: bool) -> None:
-    """After a sibling's error: takes any answer that is due, or else drops the env."""
-    try:
-        if waits and env._running is not None and not env._running.worker.idle:
-            with contextlib.suppress(Exception):  # the sibling's is the one to raise
-                env._finish_step(True)
-    finally:
-        env._forget_if_interrupted()
-
-
-def cancel(env: ResilientEnv) -> None:
-    """From another thread: makes the running call give up. Only `close` may follow."""
-    env._supply.is_cancelled = True
-    if (session := env._supply.session) is not None:
-        session.worker.interrupt()
-
-
-def status_of(env: ResilientEnv, history: bool) -> PoolStatus:
-    return env._supply.source.status(history=history)
-
-
-_LOST = object()
-_inherited: list[Supply] = []
+_inherited: list[Failover] = []

@@ -1,4 +1,4 @@
-"""What a fault is."""
+"""What a fault is, and what is seen of one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from envpool_mgr._backends.process import Exit
 from envpool_mgr._observe.counts import FaultKind
 
 FAULT_KEY = "envpool_fault"
+# Observation, reward, terminated, truncated, info.
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +47,33 @@ class Fault:
         return f"{self.kind} in {self.operation}{where}: {self.detail.rstrip('.')}"
 
 
-@dataclass(eq=False)
-class Faulted(Exception):
-    """A fault on its way up to the wrapper. It never reaches the caller."""
+@dataclass(frozen=True)
+class Symptom:
+    """What was seen of a call that has failed."""
 
-    kind: FaultKind
+    # None if the env raised `error`, which is the user's bug unless the server proves dead.
+    kind: FaultKind | None
     detail: str
     stack: str = ""
-    # It was some other service that failed, so this env and its server are still good.
-    elsewhere: bool = False
-    # No probe would show what is wrong with the server, so it is restarted without one.
-    condemn: bool = False
+    error: BaseException | None = None
+    # It was some other service that failed, and neither this env nor its server.
+    is_elsewhere: bool = False
     # The observation has the wrong form, and not merely a NaN.
-    misfit: bool = False
-    # How the env's own process ended, if that is the fault.
+    is_misfit: bool = False
+    # How the env's own process ended, if it has.
     exit: Exit | None = None
 
 
 @dataclass(eq=False)
+class Faulted(Exception):
+    """Ends an attempt that has met a fault. It never reaches the caller."""
+
+    symptom: Symptom
+    fails_probe: bool = False
+
+
+@dataclass(eq=False)
 class Raised(Exception):
-    """The env raised `error`. It is the user's bug, unless the server proves dead."""
+    """Carries the user's exception out of our coroutines, which would alter a `StopIteration`."""
 
     error: BaseException
-    stack: str

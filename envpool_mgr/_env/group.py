@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from envpool_mgr._env.batches import batcher_for
-from envpool_mgr._env.env import (
-    ResilientEnv,
-    abandon_step,
-    begin_step,
-    cancel,
-    finish_step,
-    status_of,
-)
-from envpool_mgr._env.helpers import Helpers
-from envpool_mgr._env.inner import Step
-from envpool_mgr._env.options import EnvOptions, EnvPlan
-from envpool_mgr._env.recipe import Factory
+from envpool_mgr._env.driver import Driver, drive, in_threads
+from envpool_mgr._env.env import ResilientEnv, check_open_files
+from envpool_mgr._env.faults import Step
+from envpool_mgr._env.process.batches import batcher_for
+from envpool_mgr._env.reporter import merged
+from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
+from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError
-from envpool_mgr._observe.counts import Counts, Histogram
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import count
+from envpool_mgr._waiting import Work
 
 T = TypeVar("T")
 
@@ -44,26 +38,20 @@ class EnvGroup:
     ) -> None:
         plans = _plans(factory, num_envs, options)
         self._plan = plans[0]
-        self._is_inline = self._plan.isolation == "none"
-        # An env in this process may have something that belongs to one thread.
-        self._helpers = Helpers(is_pinned=self._is_inline)
         self._is_in_step = True
-        built: dict[int, ResilientEnv] = {}
-
-        def build(index: int) -> None:
-            built[index] = ResilientEnv(plans[index])
-
+        self.envs = [ResilientEnv.__new__(ResilientEnv) for _ in plans]
+        for env, plan in zip(self.envs, plans, strict=True):
+            env._set_up(plan, has_siblings=len(plans) > 1)
+        self._numbered = list(enumerate(self.envs))
+        self._space: gym.Space[Any] | None = None
         try:
-            build(0)  # alone: a pool then knows the spaces, and a wrong factory fails once
-            self._helpers.run(build, range(1, len(plans)))
-            self.envs = [built[index] for index in range(len(plans))]
+            # The first goes alone: a pool then knows the spaces, and a wrong factory fails once.
+            for some in (self.envs[:1], self.envs[1:]):
+                self._run(env._describe() for env in some)
             self._check_spaces()
         except BaseException:
-            self.envs = list(built.copy().values())
             self.close()
             raise
-        self.batcher = batcher_for(self.envs[0].observation_space, len(self.envs))
-        self._numbered = list(enumerate(self.envs))
 
     def step(self, actions: Sequence[Any], resetting: Sequence[int] = ()) -> tuple[Any, list[Step]]:
         """Steps every env, other than those at `resetting`, which are reset meanwhile.
@@ -73,19 +61,33 @@ class EnvGroup:
         """
         if not self._is_in_step:
             raise gym.error.ResetNeeded("The last call has raised: reset every env before step().")
-        envs = self.envs
-        if len(actions) != len(envs):
-            raise ConfigError(f"There are {len(envs)} envs, but {len(actions)} actions.")
+        stepping, patience, put = self._numbered, self._plan.patience, self.batcher.put
+        if len(actions) != len(stepping):
+            raise ConfigError(f"There are {len(stepping)} envs, but {len(actions)} actions.")
         self._is_in_step = False
         draft = self.batcher.begin()
-        if self._is_inline:
-            steps = self.each(
-                lambda i: self._restart(i) if i in resetting else envs[i].step(actions[i])
-            )
-            for index, step in enumerate(steps):
-                self.batcher.put(draft, index, step[0])
-        else:
-            steps = self._step_together(actions, resetting, draft)
+        driver: Driver[Step] | None = None
+        steps: list[Any] = [None] * len(stepping)
+        if resetting:
+            stepping = [pair for pair in stepping if pair[0] not in resetting]
+        try:
+            for index, env in stepping:
+                env._guard.begin_step(actions[index])
+            for index in resetting:
+                (driver := driver or Driver()).start(index, self.envs[index]._reset(None, None))
+            for index, env in stepping:
+                if (step := env._guard.take_step(patience, True)) is not None:
+                    steps[index] = step
+                    put(draft, index, step[0])  # while the later ones still run
+                else:
+                    (driver := driver or Driver()).start(index, env._guard.finish_step(True))
+                    patience = 0.0
+            for index, step in driver.finish().items() if driver else ():
+                steps[index] = step
+                put(draft, index, step[0])
+        except BaseException as error:
+            self._recover(error, driver)
+            raise
         self._is_in_step = True
         return draft, steps
 
@@ -95,80 +97,56 @@ class EnvGroup:
         """Resets the envs at those indices, each with its seed and options."""
         stays_in_step = self._is_in_step or len(arguments) == len(self.envs)
         self._is_in_step = False
-        results = self._helpers.run(
-            lambda i: self.envs[i].reset(seed=arguments[i][0], options=arguments[i][1]),
-            list(arguments),
-        )
+        steps = self._run(self.envs[index]._reset(*given) for index, given in arguments.items())
+        if self.envs[0].observation_space is not self._space:
+            self._check_spaces()  # what a pool remembered was out of date
         self._is_in_step = stays_in_step
-        return results
+        return [(step[0], step[4]) for step in steps]
 
     def each(self, work: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T]:
-        """Calls `work` with each env's index, side by side."""
-        chosen = list(range(len(self.envs)) if indices is None else indices)
+        """Calls `work` with each env's index, side by side, in threads."""
         try:
-            return self._helpers.run(work, chosen)
-        except BaseException:
-            self._is_in_step &= not any(map(self._helpers.is_busy, chosen))  # as after Ctrl-C
+            return in_threads(work, list(range(len(self.envs)) if indices is None else indices))
+        except KeyboardInterrupt:
+            self._is_in_step = False
             raise
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""
         if self._plan.pool is not None:
             return self._plan.pool.status(history=history)
-        parts = [status_of(env, history) for env in self.envs]
-        counts, recoveries = Counts(), Histogram()
-        for part in parts:
-            counts.add(part.counts)
-            recoveries.add(part.recovery_durations)
-        slots = tuple(dataclasses.replace(p.slots[0], slot=i) for i, p in enumerate(parts))
-        return dataclasses.replace(
-            parts[0],
-            slots=slots,
-            counts=counts,
-            recovery_durations=recoveries,
-            calls_in_flight=sum(part.calls_in_flight for part in parts),
-            incidents=tuple(sorted((i for p in parts for i in p.incidents), key=lambda i: i.time)),
-        )
+        return merged([env._reporter.status(history=history) for env in self.envs])
 
     def close(self) -> None:
-        def close_one(index: int) -> None:
-            self.envs[index].close()
+        self._run(env._close() for env in self.envs)
 
-        busy = [index for index in range(len(self.envs)) if self._helpers.is_busy(index)]
-        for index in busy:  # after Ctrl-C, which must not wait for a reset
-            cancel(self.envs[index])
-            self._helpers.submit(close_one, index)
+    def _run(self, works: Iterable[Work[T]]) -> list[T]:
         try:
-            self.each(close_one, (index for index in range(len(self.envs)) if index not in busy))
-        finally:
-            self._helpers.close()
-
-    def _step_together(
-        self, actions: Sequence[Any], resetting: Sequence[int], draft: Any
-    ) -> list[Step]:
-        put, stepping = self.batcher.put, self._numbered
-        steps: list[Any] = [None] * len(stepping)
-        if resetting:
-            stepping = [pair for pair in stepping if pair[0] not in resetting]
-        try:
-            for index, env in stepping:
-                begin_step(env, actions[index])
-            if resetting:
-                for index, step in zip(resetting, self.each(self._restart, resetting), strict=True):
-                    steps[index] = step
-                    put(draft, index, step[0])
-            for index, env in stepping:
-                steps[index] = step = finish_step(env, True)
-                put(draft, index, step[0])  # while the later ones still run
+            return drive(works)
         except BaseException as error:
-            for _, env in stepping:
-                abandon_step(env, waits=isinstance(error, Exception))
+            self._recover(error, None)
             raise
-        return steps
 
-    def _restart(self, index: int) -> Step:
-        observation, info = self.envs[index].reset()
-        return observation, 0.0, False, False, info
+    def _recover(self, error: BaseException, driver: Driver[Step] | None) -> None:
+        """After one env's error the others end their calls, which saves their processes."""
+        guards = [env._guard for env in self.envs]
+        try:
+            if isinstance(error, Exception):
+                with contextlib.suppress(Exception):  # the first is the one to raise
+                    if driver is not None:
+                        driver.finish()
+                with contextlib.suppress(Exception):
+                    drive(
+                        g.finish_step(True)
+                        for g in guards
+                        if g.state == "stepping" and g.is_in_call
+                    )
+        finally:
+            if driver is not None:
+                driver.close()
+            for guard in guards:
+                guard.settle()
+        check_open_files(error, self._plan, len(guards))
 
     def _check_spaces(self) -> None:
         for name in ("observation_space", "action_space"):
@@ -176,6 +154,8 @@ class EnvGroup:
             for index, space in enumerate(others, 1):
                 if space != first:
                     raise ConfigError(f"Env {index} has the {name} {space}, but env 0 {first}.")
+        self._space = self.envs[0].observation_space
+        self.batcher = batcher_for(self._space, len(self.envs))
 
 
 def _plans(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from envpool_mgr._env.agents import ALL
+from envpool_mgr._env.child.agents import ALL
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY
-from envpool_mgr._env.options import EnvPlan
+from envpool_mgr._env.spec.plan import EnvPlan
 
 ByAgent = dict[Any, Any]
 

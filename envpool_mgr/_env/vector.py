@@ -14,8 +14,8 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from envpool_mgr._env.faults import Fault
 from envpool_mgr._env.group import EnvGroup
-from envpool_mgr._env.options import EnvOptions
-from envpool_mgr._env.recipe import Factory
+from envpool_mgr._env.spec.plan import EnvOptions
+from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError
 
 if TYPE_CHECKING:
@@ -57,15 +57,12 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         self._group = EnvGroup(factory, num_envs, options)
         self._servers: list[MetricsServer] = []
         self.closed = False
-        first, self.num_envs = self._group.envs[0], len(self._group.envs)
-        self.single_observation_space = first.observation_space
-        self.single_action_space = first.action_space
-        self.observation_space = batch_space(first.observation_space, self.num_envs)
-        self.action_space = batch_space(first.action_space, self.num_envs)
+        self.num_envs = len(self._group.envs)
         self._describe()
         self._observations: list[Any] = []
         # The envs whose episode has ended, and that have not been reset yet.
         self._ended: list[int] = []
+        self._open_infos: list[int] = []
 
     @property
     def last_faults(self) -> tuple[Fault | None, ...]:
@@ -176,8 +173,24 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
 
     def _describe(self) -> None:
         first = self._group.envs[0]
+        for name in ("observation_space", "action_space"):
+            if (space := getattr(first, name)) is not getattr(self, f"single_{name}", None):
+                setattr(self, f"single_{name}", space)
+                setattr(self, name, batch_space(space, self.num_envs))
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
+
+    def _add_info(self, infos: Any, info: dict[str, Any], index: int) -> Any:
+        """Gymnasium's calls this for each inner dict, without end if an info contains itself."""
+        if id(info) in self._open_infos:
+            infos = infos if isinstance(infos, np.ndarray) else np.full(self.num_envs, None)
+            infos[index] = info
+            return infos
+        self._open_infos.append(id(info))
+        try:
+            return super()._add_info(infos, info, index)
+        finally:
+            self._open_infos.pop()
 
     def _reset_ended(self, own_infos: Sequence[dict[str, Any]], draft: Any) -> dict[str, Any]:
         finals = {index: copy.deepcopy(self._observations[index]) for index in self._ended}

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY
-from envpool_mgr._env.options import EnvOptions, EnvPlan
-from envpool_mgr._env.recipe import Factory
+from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
+from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError, PoisonInput
 from envpool_mgr._evaluation import settings as checks
 from envpool_mgr._evaluation.progress import progress_of

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from envpool_mgr import _clock
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
@@ -126,13 +127,22 @@ class Instances:
             life.start_returned.set()
 
     def _probe(self, life: Life) -> None:
-        timeout = self._rules.probe_timeout
         try:
-            self._limited(life, lambda instance: self._backend.probe(instance, timeout))
+            self._limited(life, self._run_probe)
         except OSError as error:
             if not (life.has_passed and is_starved(error)):
                 raise
         life.has_passed = True
+
+    def _run_probe(self, instance: Instance) -> None:
+        stopped, timeout = _clock.stopped_seconds(), self._rules.probe_timeout
+        try:
+            self._backend.probe(instance, timeout)
+        except Exception:
+            if _clock.stopped_seconds() - stopped < timeout / 2:
+                raise
+            # The probe's own time-out ran on while we were stopped, so its failure proves nothing.
+            self._backend.probe(instance, timeout)
 
     def _run_hook(self, instance: Instance) -> None:
         assert self._prepare is not None

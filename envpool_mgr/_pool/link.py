@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -12,22 +11,17 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
 
-from envpool_mgr._errors import InstanceLost, PoolUnavailable, describe_error
+from envpool_mgr._errors import PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
 from envpool_mgr._observe.counts import Counts, Tally
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._waiting import Signal
 
 # How long the owner may take over an answer that needs no waiting. Its GIL may be taken.
 ANSWER_SECONDS = 60.0
-RETRY_SECONDS = 0.1
 _COUNT_SECONDS = 0.25
-
-T = TypeVar("T")
 
 
 class Unreachable(PoolUnavailable):
@@ -43,11 +37,9 @@ class Link:
         self.lost: str | None = None
         self._numbers = itertools.count(1)
         self.deal = 0
-        # The leases that the pool wants back.
-        self.reclaimed: set[int] = set()
         self._in_flight = 0
-        self._asked: dict[int, Callable[[messages.Reply], None]] = {}
-        self._watched: dict[int, Callable[[str], None]] = {}
+        self._asked: dict[int, Signal[messages.Reply]] = {}
+        self._watched: dict[int, tuple[Signal[str], Signal[None]]] = {}
         self._tallies: dict[weakref.ref[Tally], None] = {}
         self._counting = threading.RLock()
         self._outgoing: deque[bytes] = deque()
@@ -75,46 +67,24 @@ class Link:
             with contextlib.suppress(OSError):
                 self._waker.send(b"\0", socket.MSG_NOSIGNAL)
 
-    def ask(self, message: messages.Request, timeout: float = ANSWER_SECONDS) -> Any:
-        """Sends, and blocks for the reply. Raises `PoolUnavailable` if none comes."""
-        future = Future[Any]()
-        try:
-            self.submit(message, future.set_result)
-            return self.accept(future.result(timeout))
-        except concurrent.futures.TimeoutError:
-            raise self.silence(timeout) from None
-        finally:
-            self.withdraw(message)
-
-    def submit(self, message: messages.Request, on_reply: Callable[[messages.Reply], None]) -> None:
-        """Sends, and calls `on_reply` on the link's thread. Give what it gets to `accept`."""
-        self._asked[message.number] = on_reply
+    def submit(self, message: messages.Request) -> Signal[messages.Reply]:
+        """Sends. The link's thread sets the signal to the reply. Always `withdraw` afterwards."""
+        answered = self._asked[message.number] = Signal()
         if self.lost is not None:
             raise Unreachable(self.lost)
         self.tell(message)
+        return answered
 
     def withdraw(self, message: messages.Request) -> None:
         self._asked.pop(message.number, None)
 
-    @staticmethod
-    def accept(reply: messages.Reply) -> Any:
-        if isinstance(reply, messages.Refused):
-            kind = Unreachable if reply.unreachable else PoolUnavailable
-            raise (InstanceLost if reply.exhausted else kind)(reply.message)
-        return reply
-
-    def silence(self, timeout: float) -> PoolUnavailable:
-        return PoolUnavailable(
-            f"Pool {self.info.name!r} did not answer within {timeout:.3g} s. Its owner, "
-            f"process {self.info.owner_pid}, may be frozen."
-        )
-
-    def watch(self, lease: int, on_lost: Callable[[str], None]) -> None:
-        self._watched[lease] = on_lost
+    def watch(self, lease: int) -> tuple[Signal[str], Signal[None]]:
+        """The signals that the lease is revoked, and that it is reclaimed."""
+        signals = self._watched[lease] = Signal(), Signal()
+        return signals
 
     def unwatch(self, lease: int) -> None:
         self._watched.pop(lease, None)
-        self.reclaimed.discard(lease)
 
     def track(self, tally: Tally) -> None:
         """Sends the tally's news every so often, for as long as it lives."""
@@ -134,12 +104,6 @@ class Link:
             if news or in_flight != self._in_flight:
                 self._in_flight = in_flight
                 self.tell(messages.Count(0, total, in_flight))
-
-    def flush(self, timeout: float = 2.0) -> None:
-        """Waits until the pool has heard all that was said, if it is there to hear."""
-        self.send_counts()
-        with contextlib.suppress(PoolUnavailable):
-            self.ask(messages.Hello(self.next_number(), os.getpid(), self.info.node), timeout)
 
     def _run(self) -> None:
         lost = f"Pool {self.info.name!r} is gone: it was closed, or its owner has died."
@@ -188,31 +152,18 @@ class Link:
 
     def _deliver(self, reply: messages.Reply) -> None:
         if isinstance(reply, messages.Revoked):
-            if (on_lost := self._watched.pop(reply.number, None)) is not None:
-                on_lost(reply.detail)
+            if (signals := self._watched.pop(reply.number, None)) is not None:
+                signals[0].set(reply.detail)
         elif isinstance(reply, messages.Reclaimed):
-            if reply.number in self._watched:
-                self.reclaimed.add(reply.number)
+            if (signals := self._watched.get(reply.number)) is not None:
+                signals[1].set()
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
-        elif (on_reply := self._asked.pop(reply.number, None)) is not None:
-            on_reply(reply)
+        elif (answered := self._asked.pop(reply.number, None)) is not None:
+            answered.set(reply)
 
     def _disown(self) -> None:
         self.lost = "This lease belongs to the process that this one was forked from."
-
-
-def patiently(info: PoolInfo, timeout: float, call: Callable[[float], T]) -> T:
-    """Calls `call` with the time that is left, again and again while the pool may come back."""
-    deadline, left = time.monotonic() + timeout, timeout
-    while True:
-        try:
-            return call(left)
-        except Unreachable:
-            left = deadline - time.monotonic() - RETRY_SECONDS
-            if left <= 0 or not info.may_come_back:
-                raise
-        time.sleep(RETRY_SECONDS)
 
 
 class _Links:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._core.events import Outcome, Wish
+from envpool_mgr._core.events import Outcome, Preference
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus
@@ -36,7 +36,7 @@ class Hello(Message):
 class Acquire(Message):
     timeout: float
     label: str
-    wish: Wish | None
+    preference: Preference | None
     # The holder may use the lease for one call after another, until it is told `Reshuffled`.
     reuses: bool
 
@@ -55,6 +55,11 @@ class EndEpisode(Message):
 
 class Vouch(Message):
     lease: int
+
+
+class Offer(Message):
+    lease: int
+    is_offered: bool
 
 
 class Check(Message):
@@ -98,6 +103,7 @@ Request = (
     | Release
     | EndEpisode
     | Vouch
+    | Offer
     | Check
     | GetStatus
     | Order

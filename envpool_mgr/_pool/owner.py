@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import os
 import shutil
@@ -19,6 +18,7 @@ from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._forks import private
+from envpool_mgr._loop_thread import AwakeLoop, call_from_thread
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool import messages
@@ -57,7 +57,7 @@ class Owner:
         self._listener.listen(1024)
         self._listener.setblocking(False)
 
-        self.loop = asyncio.SelectorEventLoop()
+        self.loop = AwakeLoop()
         self.loop.set_exception_handler(self._crashed)
         self.runtime = Runtime(
             self.loop, backend, rules, log_dir, prepare=prepare, stop_timeout=stop_timeout
@@ -67,13 +67,11 @@ class Owner:
         self._thread.start()
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop is closed already
-            self.loop.call_soon_threadsafe(self.runtime.close, self.loop.stop)
+        call_from_thread(self.loop, lambda: self.runtime.close(self.loop.stop))
         self._thread.join(self._patience)
         if self._thread.is_alive():
             logger.warning("Pool %r is closed, but not every instance has stopped.", self._name)
-            with contextlib.suppress(RuntimeError):
-                self.loop.call_soon_threadsafe(self.loop.stop)
+            call_from_thread(self.loop, self.loop.stop)
 
     def _run(self) -> None:
         self.loop.add_reader(self._listener, self._accept)

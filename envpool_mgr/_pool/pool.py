@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import logging
 import os
 import socket
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from envpool_mgr import _clock
 from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import dump_rule
@@ -21,10 +21,10 @@ from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
-from envpool_mgr._pool import messages, registry
+from envpool_mgr._pool import client, messages, registry
 from envpool_mgr._pool.info import PoolInfo
-from envpool_mgr._pool.lease import SLACK_SECONDS, Lease, begin_request, grant, hand_back
-from envpool_mgr._pool.link import ANSWER_SECONDS, link_to, patiently
+from envpool_mgr._pool.lease import Lease
+from envpool_mgr._waiting import block
 
 if TYPE_CHECKING:
     from envpool_mgr._observe.server import MetricsServer
@@ -248,24 +248,14 @@ class Pool:
         `timeout` is 600 by default. `holder` names the caller in the status and in time-outs.
         Raises `PoolUnavailable` if the time runs out, or the pool has given up or is gone.
         """
-
-        def ask(left: float) -> Lease:
-            link = link_to(self._info)
-            lease = Lease(link, holder)
-            try:
-                return grant(lease, link.ask(begin_request(lease, left), left + SLACK_SECONDS))
-            except BaseException:
-                hand_back(lease, "unused")
-                raise
-
-        return patiently(self._info, self._timeout(timeout), ask)
+        return Lease(block(client.acquire(self._info, self._timeout(timeout), holder)))
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Blocks until all undrained slots are ready. Raises `PoolUnavailable` as `lease` does."""
         timeout = self._timeout(timeout)
-        started, warn_after = time.monotonic(), LONG_WAIT_SECONDS
+        started, warn_after = _clock.now(), LONG_WAIT_SECONDS
         while (status := self.status()).ready < status.desired:
-            waited = time.monotonic() - started
+            waited = _clock.now() - started
             if status.ended is not None:
                 raise PoolUnavailable(status.ended)
             if waited >= timeout:
@@ -296,15 +286,8 @@ class Pool:
 
         Raises `PoolUnavailable` on a handle whose pool is gone.
         """
-
-        def ask(left: float) -> PoolStatus:
-            link = link_to(self._info)
-            link.send_counts()
-            reply: messages.Status = link.ask(messages.GetStatus(link.next_number(), history))
-            return reply.value
-
         try:
-            return patiently(self._info, ANSWER_SECONDS, ask)
+            return block(client.status(self._info, history))
         except PoolUnavailable:
             if self._owner is None or self._owner.last_status is None:
                 raise
@@ -321,9 +304,7 @@ class Pool:
 
         self._servers.append(MetricsServer(self.status, port=port, host=host, token=token))
         url = self._servers[-1].url
-        with contextlib.suppress(PoolUnavailable):
-            page = url.removesuffix("metrics").encode()
-            link_to(self._info).tell(messages.Remember(0, messages.PAGE_NOTE, page))
+        client.remember(self._info, messages.PAGE_NOTE, url.removesuffix("metrics").encode())
         return url
 
     def close(self) -> None:
@@ -336,9 +317,7 @@ class Pool:
         while self._servers:
             self._servers.pop().close()
         try:
-            link_to(self._info).flush()
-        except PoolUnavailable:
-            pass
+            block(client.flush(self._info))
         finally:
             if self._owner is not None and self._owner.pid == os.getpid():
                 self._owner.close()
@@ -364,14 +343,14 @@ class Pool:
 
     def _order(self, slot: int, drained: bool, force: bool, timeout: float | None) -> None:
         slot, timeout = count("slot", slot, least=0, most=self.size - 1), self._timeout(timeout)
-        link, deadline = link_to(self._info), time.monotonic() + timeout
-        before = link.ask(messages.Order(link.next_number(), slot, drained, force)).value
+        deadline = _clock.now() + timeout
+        before = block(client.order(self._info, slot, drained, force))
         while (status := self.status()).ended is None:
             now = status.slots[slot]
             is_new = now.generation > before.slots[slot].generation and now.state == "ready"
             if now.state == "stopped" if drained else is_new:
                 return
-            if time.monotonic() >= deadline:
+            if _clock.now() >= deadline:
                 held = f", and held by {', '.join(now.holders)}" if now.holders else ""
                 raise PoolUnavailable(
                     f"Slot {slot} of {self.name!r} is still {now.state} after {timeout:g} s{held}. "

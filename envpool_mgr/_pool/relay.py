@@ -11,14 +11,15 @@ import contextlib
 import itertools
 import socket
 import struct
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from envpool_mgr import _clock
 from envpool_mgr._backends.process import is_frozen
+from envpool_mgr._loop_thread import call_from_thread
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.pool import Pool, owner_of
 from envpool_mgr._pool.registry import own_folder
@@ -76,11 +77,11 @@ class Relay:
         self._writers[number] = writer
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         copying = asyncio.ensure_future(self._copy(number, reader))
-        awake_at = time.monotonic()
-        while not copying.done() and time.monotonic() - awake_at < self._lease_timeout:
+        awake_at = _clock.now()
+        while not copying.done() and _clock.now() - awake_at < self._lease_timeout:
             await asyncio.wait([copying], timeout=min(1.0, self._lease_timeout / 4))
             if not is_frozen(struct.unpack("3i", peer)[0]):
-                awake_at = time.monotonic()
+                awake_at = _clock.now()
         is_silent = copying.cancel()
         self._writers.pop(number).transport.abort()
         await self._packets.put((number, "silent" if is_silent else "closed"))
@@ -102,15 +103,13 @@ class Switchboard:
         self._holders: dict[int, tuple[int, messages.Unpacker[messages.Request]]] = {}
 
     def feed(self, packets: list[Packet]) -> None:
-        self._soon(lambda: self._take(packets))
+        call_from_thread(self._owner.loop, lambda: self._take(packets))
 
     def close(self) -> None:
         """The relay is out of reach, and its holders may still be running."""
-        self._soon(lambda: self._take([(number, "silent") for number in self._holders]))
-
-    def _soon(self, call: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the pool is closed
-            self._owner.loop.call_soon_threadsafe(call)
+        call_from_thread(
+            self._owner.loop, lambda: self._take([(number, "silent") for number in self._holders])
+        )
 
     def _take(self, packets: list[Packet]) -> None:
         runtime = self._owner.runtime

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import random
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,16 +18,17 @@ from envpool_mgr._core import commands, events
 from envpool_mgr._core.events import Ticket
 from envpool_mgr._core.machine import Machine
 from envpool_mgr._core.rules import Rules
+from envpool_mgr._loop_thread import call_from_thread
 from envpool_mgr._observe.counts import Counts, Histogram
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus, SlotStatus, slot_status
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.instances import Instances
+from envpool_mgr._pool.notes import Notes
 from envpool_mgr._pool.recorder import Recorder
 
 logger = logging.getLogger("envpool_mgr.pool")
 
-_MAX_NOTES = 64
 # How long a dying single-use server gets to be seen dead. A probe could not tell: it has no room
 # for a second client.
 _EXIT_NOTICE_SECONDS = 0.2
@@ -74,7 +73,7 @@ class Runtime:
         self._counts = Counts()
         self._acquire_durations = Histogram()
         self._recovery_durations = Histogram()
-        self._notes: OrderedDict[str, bytes] = OrderedDict()
+        self._notes = Notes()
         self._recorder = Recorder(rules, log_dir, self.instances.lives)
         self._on_stopped: Callable[[], None] | None = None
         self.finished = threading.Event()
@@ -91,7 +90,7 @@ class Runtime:
         self._dispatch(events.Closed())
 
     def post(self, event: events.Event) -> None:
-        self._soon(lambda: self._dispatch(event))
+        call_from_thread(self._loop, lambda: self._dispatch(event))
 
     def connect(self, send: Callable[[messages.Reply], None]) -> int:
         holder = next(self._holder_ids)
@@ -101,17 +100,18 @@ class Runtime:
     def disconnect(self, holder: int, *, is_unsure: bool = False) -> None:
         del self._holders[holder]
         self._reusers.discard(holder)
+        self._notes.holder_left(holder)
         self._dispatch(events.HolderDied(holder, is_unsure))
 
     def receive(self, holder: int, message: messages.Request) -> None:
         asker = Ticket(holder, message.number)
         value: bool | bytes | None = None
         match message:
-            case messages.Acquire(_, timeout, label, wish, reuses):
+            case messages.Acquire(_, timeout, label, preference, reuses):
                 if reuses:
                     self._reusers.add(holder)
                 node = self._holders[holder].node
-                return self._dispatch(events.Requested(asker, label, timeout, wish, node))
+                return self._dispatch(events.Requested(asker, label, timeout, preference, node))
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
             case messages.GetStatus(number, history):
@@ -125,6 +125,8 @@ class Runtime:
                 value = self._machine.may_keep(Ticket(holder, lease))
             case messages.Vouch(_, lease):
                 self._dispatch(events.Vouched(Ticket(holder, lease)))
+            case messages.Offer(_, lease, is_offered):
+                self._dispatch(events.Offered(Ticket(holder, lease), is_offered))
             case messages.Count(_, counts, in_flight):
                 self._holders[holder].in_flight = in_flight
                 self._counts.add(counts)
@@ -133,11 +135,9 @@ class Runtime:
             case messages.Hello(_, pid, node):
                 self._holders[holder].pid, self._holders[holder].node = pid, node
             case messages.Recall(_, key):
-                value = self._notes.get(key)
+                value = self._notes.read(key, holder)
             case messages.Remember(_, key, note):
-                self._notes[key] = note
-                if len(self._notes) > _MAX_NOTES:
-                    self._notes.popitem(last=False)
+                self._notes.write(key, note, holder)
         return self._answer(asker, value)
 
     def status(self, history: bool = False) -> PoolStatus:
@@ -145,7 +145,7 @@ class Runtime:
             name=self._rules.name,
             started_at=self._started_at,
             slots=tuple(self._slot_status(index, history) for index in range(self._rules.size)),
-            page=self._notes.get(messages.PAGE_NOTE, b"").decode() or None,
+            page=(self._notes.read(messages.PAGE_NOTE) or b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
             incidents=tuple(self._recorder.recent) if history else (),
             waiters=len(self._machine.ledger.waiters),
@@ -264,7 +264,9 @@ class Runtime:
 
         self._checks[slot] = []
         deadline = self._loop.call_later(self._rules.probe_timeout, done, False)
-        self.instances.probe(slot, lambda passed: self._soon(lambda: done(passed)))
+        self.instances.probe(
+            slot, lambda passed: call_from_thread(self._loop, lambda: done(passed))
+        )
 
     def _watch_holders(self) -> None:
         # We look at the process and ask for no heartbeat, which a holder could not send while one
@@ -285,7 +287,3 @@ class Runtime:
     def _send(self, holder: int, reply: messages.Reply) -> None:
         if holder in self._holders:
             self._holders[holder].send(reply)
-
-    def _soon(self, call: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop is closed
-            self._loop.call_soon_threadsafe(call)

@@ -14,8 +14,8 @@ import gymnasium as gym
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE
-from envpool_mgr._env.deadlines import current_deadlines
-from envpool_mgr._env.portable import RemoteTraceback
+from envpool_mgr._env.process.portable import RemoteTraceback
+from envpool_mgr._env.spec.deadlines import current_deadlines
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import seconds
 from envpool_mgr._rpc import schema

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import queue
 import threading
-from time import monotonic
 from typing import Any
 
 import grpc
 
+from envpool_mgr import _clock
 from envpool_mgr._rpc import schema
 
 
@@ -29,7 +29,7 @@ class Stream:
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
         """Raises `TimeoutError`, `ConnectionError` or `grpc.RpcError`, and is then closed."""
-        self._deadline = monotonic() + timeout
+        self._deadline = _clock.now() + timeout
         self._requests.put(request)
         try:
             reply: bytes = next(self._call)
@@ -60,7 +60,7 @@ class Stream:
             deadline = self._deadline
             nap = shortest_timeout
             if deadline is not None:
-                nap = min(nap, deadline - monotonic())
+                nap = min(nap, deadline - _clock.now())
             if nap <= 0:
                 self._late = True
                 self._call.cancel()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
-from time import monotonic
+
+from envpool_mgr._clock import now
 
 
 class Alarms:
@@ -23,7 +24,7 @@ class Alarms:
         if alarms is None:
             alarms = self._by_length[seconds] = OrderedDict()
             self._loop.call_later(seconds, self._ring_due, seconds)
-        alarms[ring] = monotonic() + seconds
+        alarms[ring] = now() + seconds
 
     def cancel(self, seconds: float, ring: Callable[[], None]) -> None:
         if (alarms := self._by_length.get(seconds)) is not None:
@@ -33,8 +34,8 @@ class Alarms:
         alarms = self._by_length[seconds]
         while alarms:
             ring, due = next(iter(alarms.items()))
-            if due > monotonic():
-                self._loop.call_later(due - monotonic(), self._ring_due, seconds)
+            if due > now():
+                self._loop.call_later(due - now(), self._ring_due, seconds)
                 return
             del alarms[ring]
             ring()

@@ -18,11 +18,13 @@ from yarl import URL
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
+from envpool_mgr._clock import now
 from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._loop_thread import on_loop
 from envpool_mgr._services.alarms import Alarms
-from envpool_mgr._services.calls import Call, Missed
-from envpool_mgr._services.connections import Tap, current_tap
-from envpool_mgr._services.seats import Seat, Seats
+from envpool_mgr._services.calls import Call, Missed, Reply
+from envpool_mgr._services.connections import ConnectionWatch, current_watch
+from envpool_mgr._services.lease_cache import CachedLease
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _SERVER_ERRORS = (
@@ -32,13 +34,15 @@ _SERVER_ERRORS = (
 )
 
 
-class _Guard:
+class _Deadline:
     """Ends the code inside it when time is up or the lease is lost, and translates its errors."""
 
-    __slots__ = ("_alarms", "_cancels", "_fired", "_seat", "_tap", "_task", "_timeout")
+    __slots__ = ("_alarms", "_cancels", "_fired", "_lease", "_task", "_timeout", "_watch")
 
-    def __init__(self, seat: Seat, timeout: float, tap: Tap, alarms: Alarms) -> None:
-        self._seat, self._timeout, self._tap, self._alarms = seat, timeout, tap, alarms
+    def __init__(
+        self, lease: CachedLease, timeout: float, watch: ConnectionWatch, alarms: Alarms
+    ) -> None:
+        self._lease, self._timeout, self._watch, self._alarms = lease, timeout, watch, alarms
 
     def __enter__(self) -> None:
         task = asyncio.current_task()
@@ -47,29 +51,29 @@ class _Guard:
         if sys.version_info >= (3, 11):
             self._cancels = task.cancelling()
         self._alarms.set(self._timeout, self._fire)
-        self._seat.listeners.add(self._fire)
+        self._lease.listeners.add(self._fire)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._alarms.cancel(self._timeout, self._fire)
-        self._seat.listeners.discard(self._fire)
+        self._lease.listeners.discard(self._fire)
         if self._fired and sys.version_info >= (3, 11) and self._task.uncancel() > self._cancels:
             return  # the caller has cancelled too
         if self._fired and isinstance(error, asyncio.CancelledError):
             # If it was still connecting, as to a machine that has gone, nothing has been sent.
-            how: Literal["lost", "refused"] = "lost" if self._tap.connected else "refused"
-            if (lost := self._seat.lease.lost) is not None:
+            how: Literal["lost", "refused"] = "lost" if self._watch.connected else "refused"
+            if (lost := self._lease.claim.lost) is not None:
                 raise Missed(how, lost, "crash") from None
             raise Missed(how, f"no answer within {self._timeout:g} s", "timeout") from None
         if isinstance(error, _SERVER_ERRORS):
-            if not self._tap.connected:
+            if not self._watch.connected:
                 why = describe_error(error)
                 raise Missed("starved" if is_starved(error) else "refused", why) from None
             # The text of an error about a reply names the URL, whose query can hold a key.
             garbled = isinstance(error, aiohttp.ClientResponseError)
             detail = "the reply is not HTTP" if garbled else describe_error(error)
-            raise Missed("stale" if self._tap.was_stale(error) else "lost", detail) from None
+            raise Missed("stale" if self._watch.was_stale(error) else "lost", detail) from None
 
     def _fire(self) -> None:
         if not self._fired:
@@ -82,37 +86,36 @@ class Attempt:
 
     response: aiohttp.ClientResponse
 
-    def __init__(self, seats: Seats, seat: Seat, timeout: float, max_bytes: int) -> None:
-        self.seat = seat
-        self.began = time.monotonic()
+    def __init__(self, lease: CachedLease, alarms: Alarms, timeout: float, max_bytes: int) -> None:
+        self.lease = lease
+        self.began = now()
         self.body = b""
         self.has_more = False
-        self._seats = seats
         self._max_bytes = max_bytes
-        self._tap = Tap()
-        self._guard = _Guard(seat, timeout, self._tap, seats.alarms)
+        self._watch = ConnectionWatch()
+        self._deadline = _Deadline(lease, timeout, self._watch, alarms)
         self._tail = b""
 
     async def send(self, session: aiohttp.ClientSession, call: Call, *, may_stream: bool) -> None:
-        lease = self.seat.lease
-        if lease.lost is not None:
-            raise Missed("refused", lease.lost, "crash")
+        claim = self.lease.claim
+        if claim.lost is not None:
+            raise Missed("refused", claim.lost, "crash")
         body = (
             None
             if call.body is None
             else aiohttp.BytesPayload(call.body, content_type=call.content_type)
         )
-        token = current_tap.set(self._tap)
+        token = current_watch.set(self._watch)
         try:
-            with self._guard:
+            with self._deadline:
                 self.response = response = await session.request(
                     call.method,
-                    _url(lease.endpoint, call.target),
+                    _url(claim.endpoint, call.target),
                     data=body,
                     headers=call.headers,
                     allow_redirects=False,
                 )
-                self._tap.close()
+                self._watch.close()
                 if not self._took_whole(response):
                     await self._read_body(response, may_stream)
             if not (self.has_more or "Content-Length" in response.headers):
@@ -121,21 +124,24 @@ class Attempt:
             self.close()
             raise
         finally:
-            current_tap.reset(token)
-            self._tap.close()
+            current_watch.reset(token)
+            self._watch.close()
 
     async def read(self) -> bytes:
         """The next part of a stream, which is empty at its end."""
-        self.began = time.monotonic()
-        if (lost := self.seat.lease.lost) is not None and not self.response.content.is_eof():
+        self.began = now()
+        if (lost := self.lease.claim.lost) is not None and not self.response.content.is_eof():
             raise Missed("lost", lost, "crash")
-        with self._guard:
+        with self._deadline:
             part = await self.response.content.readany()
         self._tail = (self._tail + part[-64:])[-64:]
         if not part:
             self.has_more = False
             await self._confirm_end(self._tail)
         return part
+
+    def reply(self) -> Reply:
+        return Reply(self.response.status, self.response.headers, self.body, self.lease.claim.slot)
 
     def close(self) -> None:
         """Drops the connection if the reply is unfinished, which tells the server to stop."""
@@ -181,7 +187,7 @@ class Attempt:
             with contextlib.suppress(ValueError):
                 json.loads(ending)
                 return
-        if not await self._seats.check(self.seat):
+        if not await on_loop(self.lease.claim.passes_probe()):
             raise Missed("lost", "the server failed as its reply ended")
 
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from envpool_mgr._forks import after_fork
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._pool.pool import Pool
-from envpool_mgr._services.calls import CallOptions, Reply
+from envpool_mgr._services.calls import Reply
 from envpool_mgr._services.service_pool import ServicePool, StickyServer
+from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _inherited: list[object] = []
 
 
-class BlockingServer:
+class BlockingServer(HttpVerbs[Reply]):
     """The requests of a `ServicePool` or a `StickyServer`, without `await`."""
 
     def __init__(self, target: ServicePool | StickyServer, thread: LoopThread | None) -> None:
@@ -28,12 +29,6 @@ class BlockingServer:
 
     def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
         return self._loop().run(self._target.request(method, path, **options))
-
-    def post(self, path: str, **options: Unpack[CallOptions]) -> Reply:
-        return self._loop().run(self._target.post(path, **options))
-
-    def get(self, path: str, **options: Unpack[CallOptions]) -> Reply:
-        return self._loop().run(self._target.get(path, **options))
 
     def _loop(self) -> LoopThread:
         assert self._thread is not None

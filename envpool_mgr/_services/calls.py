@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -17,28 +17,6 @@ from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import seconds
 
 _NO_JSON: Any = object()
-
-
-class CallOptions(TypedDict, total=False):
-    """The keyword arguments of a request.
-
-    Attributes:
-        json: A body, to be sent as JSON.
-        data: A body of bytes or text.
-        params: The query.
-        headers: Further headers.
-        idempotent: It does no harm to run it twice, so it may fail over even after it was sent.
-        timeout: Seconds for each attempt, in place of the pool's.
-        pin: Calls with the same value go to the same instance, for as long as that lives.
-    """
-
-    json: Any
-    data: bytes | str | None
-    params: Mapping[str, Any] | None
-    headers: Mapping[str, str] | None
-    idempotent: bool
-    timeout: float | None
-    pin: str | None
 
 
 class Call:

@@ -11,12 +11,14 @@ from typing import Any
 
 import aiohttp
 
+from envpool_mgr._errors import require_private
+
 # Less than any common server keeps an idle connection.
 _KEEPALIVE_SECONDS = 1.0
 _BYTES_ACKED = slice(120, 128)  # in Linux's struct tcp_info
 
 
-class Tap:
+class ConnectionWatch:
     """Looks at one attempt's connection, also after aiohttp has closed it.
 
     A server's FIN acknowledges all that it had received. If it acknowledges nothing of our request,
@@ -57,7 +59,7 @@ class Tap:
             self._fd = -1
 
 
-current_tap: ContextVar[Tap] = ContextVar("tap")
+current_watch: ContextVar[ConnectionWatch] = ContextVar("connection watch")
 
 
 def _bytes_acked(sock: Any) -> int:
@@ -68,7 +70,7 @@ def _bytes_acked(sock: Any) -> int:
 class _Connector(aiohttp.TCPConnector):
     async def connect(self, *args: Any, **kwargs: Any) -> Any:
         connection = await super().connect(*args, **kwargs)
-        current_tap.get().attach(connection.transport)
+        current_watch.get().attach(connection.transport)
         return connection
 
 
@@ -83,5 +85,6 @@ def open_session(*, verbatim: bool) -> aiohttp.ClientSession:
         skip_auto_headers=added if verbatim else None,
     )
     # It would send a PUT or DELETE a second time by itself.
+    require_private(session, "_retry_connection", "aiohttp")
     session._retry_connection = False
     return session

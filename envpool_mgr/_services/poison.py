@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
+from envpool_mgr import _clock
 from envpool_mgr._core.events import InstanceId
 from envpool_mgr._errors import PoisonInput
+from envpool_mgr._pool import client
 from envpool_mgr._services.calls import Call
-from envpool_mgr._services.seats import Seats
+from envpool_mgr._services.lease_cache import LeaseCache
 
 _INSTANCES = 3
 _MEMORY_SECONDS = 600.0
@@ -41,7 +42,7 @@ class Poison:
 
     def refuse_if_known(self, call: Call) -> None:
         if self._refused:
-            now = time.monotonic()
+            now = _clock.now()
             self._refused = {key: until for key, until in self._refused.items() if until > now}
             if (until := self._refused.get(call.fingerprint())) is not None:
                 raise PoisonInput(
@@ -53,11 +54,13 @@ class Poison:
             self._records.pop(call.fingerprint(), None)
             self._forget_old()
 
-    async def failed(self, call: Call, instance: InstanceId, began: float, seats: Seats) -> None:
+    async def failed(
+        self, call: Call, instance: InstanceId, began: float, leases: LeaseCache
+    ) -> None:
         """Raises `PoisonInput` if this call alone was on each of three instances that were lost."""
         key = call.fingerprint()
         record = self._records[key] = self._records.pop(key, _Record())
-        record.seen_at = time.monotonic()
+        record.seen_at = _clock.now()
         if instance not in record.seen:
             record.seen.append(instance)
         if began > record.turn_ended and instance not in record.in_turn:
@@ -65,19 +68,19 @@ class Poison:
             record.turn_ended = record.seen_at
         self._forget_old()
         instances = record.in_turn
-        if len(instances) == _INSTANCES and await self._were_lost(instances, seats):
+        if len(instances) == _INSTANCES and await self._were_lost(instances, leases):
             common = [k for k, its in self._records.items() if set(instances) <= set(its.seen)]
             if common == [key]:
                 del self._records[key]
-                self._refused[key] = time.monotonic() + self._refuse_seconds
+                self._refused[key] = _clock.now() + self._refuse_seconds
         if key in self._refused:  # perhaps by a copy of this call, a moment ago
             raise PoisonInput(self._charge(call))
 
-    async def _were_lost(self, instances: list[InstanceId], seats: Seats) -> bool:
-        deadline = time.monotonic() + self._probe_timeout + 1
-        while time.monotonic() < deadline:
+    async def _were_lost(self, instances: list[InstanceId], leases: LeaseCache) -> bool:
+        deadline = _clock.now() + self._probe_timeout + 1
+        while _clock.now() < deadline:
             await asyncio.sleep(_SETTLE_SECONDS)
-            slots = (await seats.status()).slots
+            slots = (await leases.run(client.status(leases.info))).slots
             left = {
                 slots[i].state for i, generation in instances if slots[i].generation == generation
             }
@@ -86,7 +89,7 @@ class Poison:
         return False
 
     def _forget_old(self) -> None:
-        oldest_kept = time.monotonic() - _MEMORY_SECONDS
+        oldest_kept = _clock.now() - _MEMORY_SECONDS
         while self._records and (
             len(self._records) > _MAX_RECORDS
             or next(iter(self._records.values())).seen_at < oldest_kept

@@ -2,49 +2,30 @@
 
 from __future__ import annotations
 
-import abc
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._errors import ConfigError, InstanceLost
+from envpool_mgr._loop_thread import on_loop
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import Pool, info_of
 from envpool_mgr._services.attempt import Attempt
-from envpool_mgr._services.calls import Call, CallOptions, Reply
+from envpool_mgr._services.calls import Call, Reply
 from envpool_mgr._services.dispatcher import Dispatcher, Limits
-from envpool_mgr._services.seats import Seat
+from envpool_mgr._services.lease_cache import CachedLease
+from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-
-class _Verbs(abc.ABC):
-    @abc.abstractmethod
-    def _send(self, call: Call) -> Awaitable[Attempt]: ...
-
-    async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
-        """Sends a request, and returns any reply but 429, 502, 503 and 504.
-
-        Raises `InstanceLost`, `PoolUnavailable` or `PoisonInput`.
-        """
-        attempt = await self._send(Call(method, path, **options))
-        response = attempt.response
-        return Reply(response.status, response.headers, attempt.body, attempt.seat.lease.slot)
-
-    def post(self, path: str, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Reply]:
-        return self.request("POST", path, **options)
-
-    def get(self, path: str, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Reply]:
-        """As `request`, and idempotent unless you say otherwise."""
-        options.setdefault("idempotent", True)
-        return self.request("GET", path, **options)
+_AsyncVerbs = HttpVerbs[Coroutine[Any, Any, Reply]]
 
 
-class ServicePool(_Verbs):
+class ServicePool(_AsyncVerbs):
     """Sends HTTP requests to a pool's least loaded instance, and fails over where that is safe.
 
     Use it on one event loop at a time. A pickled copy is a new client of the same pool.
@@ -81,6 +62,9 @@ class ServicePool(_Verbs):
         )
         self._dispatcher: Dispatcher | None = None
 
+    async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
+        return (await self._open().send(Call(method, path, **options))).reply()
+
     @contextlib.asynccontextmanager
     async def stream(
         self, method: str, path: str, **options: Unpack[CallOptions]
@@ -91,35 +75,35 @@ class ServicePool(_Verbs):
         """
         dispatcher, call = self._open(), Call(method, path, **options)
         attempt = await dispatcher.send(call, may_stream=True)
-        holds_seat = attempt.has_more
+        holds_lease = attempt.has_more
         try:
             yield StreamedReply(dispatcher, call, attempt)
         finally:
-            if holds_seat:
+            if holds_lease:
                 dispatcher.finish(attempt)
 
     @contextlib.asynccontextmanager
     async def sticky(self) -> AsyncIterator[StickyServer]:
         """Keeps one instance for the block, for calls that build on each other."""
         dispatcher = self._open()
-        seat = await dispatcher.seats.take(self._limits.acquire_timeout)
-        seat.is_plain = False
-        server = StickyServer(dispatcher, seat)
+        lease = await dispatcher.leases.take(self._limits.acquire_timeout)
+        lease.may_pass_on = False
+        server = StickyServer(dispatcher, lease)
         try:
             yield server
         finally:
-            dispatcher.seats.give_back(seat, "worked" if server._has_answered else "unused")
+            dispatcher.leases.give_back(lease, "worked" if server._has_answered else "unused")
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
         """As `with pool.lease()`, without blocking the loop: for a client of your own."""
-        seats = self._open().seats
-        seat = await seats.take(self._limits.acquire_timeout)
+        leases = self._open().leases
+        lease = await leases.take(self._limits.acquire_timeout)
         try:
-            with seat.lease as lease:
-                yield lease
+            with Lease(lease.claim) as public:
+                yield public
         finally:
-            seats.give_back(seat, "unused")  # the lease has said how it went
+            leases.give_back(lease, "unused")  # its `with` block has said how it went
 
     async def close(self) -> None:
         """Closes its connections and hands back its leases. The pool runs on."""
@@ -137,9 +121,6 @@ class ServicePool(_Verbs):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_dispatcher": None}
 
-    def _send(self, call: Call) -> Awaitable[Attempt]:
-        return self._open().send(call)
-
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None or dispatcher.loop.is_closed():
@@ -150,37 +131,47 @@ class ServicePool(_Verbs):
         return dispatcher
 
 
-class StickyServer(_Verbs):
+class StickyServer(_AsyncVerbs):
     """One instance, from `ServicePool.sticky`. After one `InstanceLost`, every call raises it."""
 
-    def __init__(self, dispatcher: Dispatcher, seat: Seat) -> None:
-        self._dispatcher, self._seat = dispatcher, seat
+    def __init__(self, dispatcher: Dispatcher, lease: CachedLease) -> None:
+        self._dispatcher, self._lease = dispatcher, lease
         self._has_answered = False
-        self.endpoint, self.slot = seat.lease.endpoint, seat.lease.slot
+        self.endpoint, self.slot = lease.claim.endpoint, lease.claim.slot
 
     @property
     def lost(self) -> str | None:
         """Why the instance is no longer ours, or None."""
-        given_back = None if self._dispatcher.seats.holds(self._seat) else "it was given back"
-        return self._seat.lease.lost or given_back
+        given_back = None if self._dispatcher.leases.holds(self._lease) else "it was given back"
+        return self._lease.claim.lost or given_back
 
     def is_fault(self, error: BaseException) -> bool:
         """As `Lease.is_fault`: for the errors of a client of your own, on `endpoint`."""
-        return self._seat.lease.is_fault(error)
+        return self._lease.claim.is_fault(error)
+
+    async def just_died(self) -> bool:
+        """After an error of a client of your own: whether the instance has died.
+
+        The pool may hear of that a moment later than the client does, so this waits briefly.
+        """
+        return await on_loop(self._lease.claim.just_died())
 
     def fail(self, detail: str, *, kind: FaultKind = "disconnect") -> None:
         """Reports a fault that a client of your own has met, and makes the instance suspect."""
-        seats = self._dispatcher.seats
-        if seats.holds(self._seat):
-            seats.report(self._seat, "crash" if self._seat.lease.lost else kind, detail)
-            seats.give_back(self._seat, "suspect", detail)
+        leases = self._dispatcher.leases
+        if leases.holds(self._lease):
+            self._dispatcher.report(
+                self._lease, "crash" if self._lease.claim.lost else kind, detail
+            )
+            leases.give_back(self._lease, "suspect", detail)
 
-    async def _send(self, call: Call) -> Attempt:
-        if not self._dispatcher.seats.holds(self._seat):
+    async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
+        call = Call(method, path, **options)
+        if not self._dispatcher.leases.holds(self._lease):
             raise InstanceLost(f"{call} was not sent: slot {self.slot} was lost or given back.")
-        attempt = await self._dispatcher.send(call, sticky=self._seat)
+        attempt = await self._dispatcher.send(call, sticky=self._lease)
         self._has_answered = True
-        return attempt
+        return attempt.reply()
 
 
 class StreamedReply:
@@ -190,7 +181,7 @@ class StreamedReply:
         self._dispatcher, self._call, self._attempt = dispatcher, call, attempt
         self.status: int = attempt.response.status
         self.headers: Mapping[str, str] = attempt.response.headers
-        self.slot = attempt.seat.lease.slot
+        self.slot = attempt.lease.claim.slot
         # False if the first part is the whole body.
         self.is_stream = attempt.has_more
 

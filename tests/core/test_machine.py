@@ -4,7 +4,7 @@ import itertools
 import random
 
 from envpool_mgr._core import commands, events
-from envpool_mgr._core.events import Ticket, Wish
+from envpool_mgr._core.events import Preference, Ticket
 from envpool_mgr._core.machine import Machine
 from envpool_mgr._options import RecycleLimits
 from tests.core.world import rules
@@ -35,9 +35,9 @@ class Bench:
             self.send(events.Ticked())
         self.now = end
 
-    def lease(self, holder=1, timeout=5, wish=None):
+    def lease(self, holder=1, timeout=5, preference=None):
         ticket = Ticket(holder, next(self._numbers))
-        self.send(events.Requested(ticket, f"holder {holder}", timeout, wish))
+        self.send(events.Requested(ticket, f"holder {holder}", timeout, preference))
         return ticket
 
     def kill(self, slot):
@@ -269,8 +269,8 @@ def granted(bench):
 
 
 def test_the_retry_budget_delays_retries_and_never_fails_one():
-    bench, retry = Bench(size=2, capacity=10), Wish(avoid=((0, 1),))
-    retries = [bench.lease(timeout=600, wish=retry) for _ in range(8)]
+    bench, retry = Bench(size=2, capacity=10), Preference(avoid=((0, 1),))
+    retries = [bench.lease(timeout=600, preference=retry) for _ in range(8)]
     plain = bench.lease()
     assert granted(bench) == [*retries[:4], plain]
     bench.send(events.Released(retries[0], "worked"))
@@ -281,8 +281,8 @@ def test_the_retry_budget_delays_retries_and_never_fails_one():
 
 
 def test_calls_on_their_last_chance_do_not_share_an_instance():
-    bench, last = Bench(size=2, capacity=10), Wish(avoid=((0, 0), (1, 0)))
-    tickets = [bench.lease(timeout=600, wish=last) for _ in range(3)]
+    bench, last = Bench(size=2, capacity=10), Preference(avoid=((0, 0), (1, 0)))
+    tickets = [bench.lease(timeout=600, preference=last) for _ in range(3)]
     bench.wait(29)
     assert [grant.slot for grant in bench.all(commands.Grant)] == [0, 1]
     bench.wait(2)
@@ -296,3 +296,146 @@ def test_one_failure_that_many_shared_leases_report_restarts_nothing():
     assert bench.slots[0].generation == 1
     bench.send(events.Released(bench.lease(), "suspect"))
     assert bench.slots[0].generation == 2
+
+
+def test_a_lease_on_offer_is_reclaimed_once_for_each_waiter_and_oldest_first():
+    bench = Bench(size=3)
+    first, second, third = (bench.lease(holder) for holder in (1, 2, 3))
+    for ticket in (third, second, first):
+        bench.send(events.Offered(ticket, is_offered=True))
+    bench.send(events.Offered(third, is_offered=False))
+    assert not bench.all(commands.Reclaim)
+    waiter = bench.lease(4)
+    bench.wait(1)
+    assert bench.all(commands.Reclaim) == [commands.Reclaim(second)]
+    bench.send(events.Released(second, "worked"))
+    assert bench.all(commands.Grant)[-1].ticket == waiter
+    assert len(bench.all(commands.Reclaim)) == 1
+
+
+def test_a_request_gets_an_instance_on_its_own_node():
+    bench = Bench(size=2)
+    bench.slots[0].node, bench.slots[1].node = "far", "near"
+    bench.send(events.Requested(Ticket(1, 0), "holder", 5, None, node="near"))
+    assert bench.all(commands.Grant)[0].slot == 1
+
+
+def test_a_shared_instance_is_drained_only_if_its_holders_have_somewhere_to_go():
+    for size, has_obstacle in ((1, True), (2, False)):
+        bench = Bench(size=size, capacity=3)
+        for holder in range(3):
+            bench.lease(holder, preference=Preference(prefer=(0, 1)))
+        assert bool(bench.machine.obstacle_to_draining(0, callers=[])) == has_obstacle
+        assert bench.machine.obstacle_to_draining(0, callers=[1, 2]) is None
+
+
+def test_the_summary_names_only_the_first_holders():
+    bench = Bench(size=1, capacity=100)
+    for holder in range(100):
+        bench.lease(holder)
+    summary = bench.machine.summary()
+    assert f"There are {100 - summary.count('is held by')} more leases." in summary
+
+
+def test_an_instance_that_has_answered_since_is_given_another_chance():
+    for vouches, restarts in ((True, 0), (False, 1)):
+        bench = Bench(size=1)
+        bench.send(events.Released(gone := bench.lease(), "suspect"))
+        ticket = bench.lease()
+        bench.send(events.Vouched(ticket if vouches else gone))
+        bench.send(events.Released(ticket, "suspect"))
+        assert bench.slots[0].restarts["faulted"] == restarts
+
+
+def test_a_measure_of_an_earlier_instance_is_ignored():
+    bench = Bench(size=1)
+    bench.kill(0)
+    bench.send(events.Measured(0, 1, 10**9))
+    assert bench.slots[0].memory == 0
+
+
+def test_an_episode_that_did_not_work_clears_no_doubt():
+    bench = Bench(size=1)
+    bench.send(events.Released(bench.lease(), "suspect"))
+    bench.send(events.EpisodeEnded(bench.lease(), worked=False))
+    assert bench.slots[0].doubted
+
+
+def test_a_holder_that_may_still_be_running_costs_its_instance():
+    for is_unsure in (False, True):
+        bench = Bench(size=1)
+        bench.lease(holder=7)
+        bench.send(events.HolderDied(7, is_unsure))
+        assert bench.slots[0].generation == 1 + is_unsure
+
+
+def test_a_request_that_comes_twice_is_served_once():
+    bench = Bench(size=2)
+    bench.send(events.Requested(bench.lease(), "again", 5, None))
+    assert len(bench.all(commands.Grant)) == 1
+
+
+def test_a_closed_pool_refuses_everybody_and_takes_no_orders():
+    bench = Bench(size=1)
+    bench.lease()
+    waiting = bench.lease()
+    for event in (events.Closed(), events.Closed(), events.Ordered(0, drained=False, force=True)):
+        bench.send(event)
+    late = bench.lease()
+    assert [refusal.ticket for refusal in bench.all(commands.Refuse)] == [waiting, late]
+    assert (len(bench.all(commands.Start)), bench.slots[0].state) == (1, "stopped")
+
+
+def test_an_attached_server_that_refuses_a_probe_is_given_up_at_once():
+    bench = Bench(size=1, attached=True)
+    bench.fails = failing(commands.Probe, result=None)
+    bench.wait(2.5)
+    bench.send(events.Failed(0, bench.slots[0].pending.number, "refused", refused=True))
+    assert sum(bench.slots[0].restarts.values()) == 1
+
+
+def test_an_attached_pool_that_has_never_worked_gives_up_only_if_all_of_it_is_set_up_wrongly():
+    bench = Bench(failing(commands.Probe, result=None), size=2, attached=True)
+    for slot in bench.slots:
+        assert bench.machine.ended is None
+        number = slot.pending.number
+        bench.send(events.Failed(slot.index, number, "old", final=True, misconfigured=True))
+    assert "no instance has ever started" in bench.machine.ended
+
+
+def test_a_recovery_is_timed_from_the_first_of_two_doubts():
+    bench = Bench(size=1, capacity=3)
+    first, second, third = (bench.lease() for _ in range(3))
+    bench.fails = failing(commands.Probe, result=None)
+    bench.send(events.Released(first, "suspect"))
+    bench.wait(1)
+    bench.send(events.Vouched(second))
+    bench.fails = lambda command: False
+    bench.send(events.Released(third, "suspect"))
+    assert bench.all(commands.NoteRecovery) == [commands.NoteRecovery(1.0)]
+
+
+def test_min_ready_needs_enough_instances_back_and_waits_for_one_on_probation():
+    bench = Bench(size=3, min_ready=3, min_ready_grace=10, max_backoff=0.5)
+    bench.fails = failing(commands.Start, slots=[0])
+    for slot in (0, 1):
+        bench.kill(slot)
+    bench.wait(8)
+    bench.fails = lambda command: False
+    bench.wait(7)  # past the grace time, slot 0 is up, but has not yet lasted
+    assert bench.machine.ended is None
+    bench.fails = failing(commands.Start)
+    bench.kill(0)
+    bench.wait(2)
+    assert "min_ready=3" in bench.machine.ended
+
+
+def test_a_busy_instance_rests_as_long_as_it_asks_and_no_longer_for_its_other_calls():
+    bench = Bench(size=1, capacity=2)
+    first, second = bench.lease(), bench.lease()
+    bench.send(events.Released(first, "busy", rest=3))
+    bench.send(events.Released(second, "busy"))
+    bench.lease()
+    bench.wait(4)
+    assert (bench.times(commands.Grant), bench.slots[0].busy_replies) == ([0, 0, 3], 1)
+    assert bench.slots[0].state_seconds(bench.now)["ready"] == 4

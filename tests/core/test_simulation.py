@@ -5,7 +5,7 @@ import pytest
 
 from envpool_mgr._core.lifecycle import Lifecycle
 from envpool_mgr._core.machine import Machine
-from envpool_mgr._core.slot import REASONS
+from envpool_mgr._core.slot import REASONS, TRANSITIONS, Slot
 from tests.core.world import World
 
 
@@ -21,8 +21,13 @@ def simulate(seeds):
     return seen
 
 
-def test_invariants_hold_under_faults_and_the_pool_recovers():
+def test_invariants_hold_under_faults_and_the_pool_recovers(monkeypatch):
+    moves, enter = set(), Slot.enter
+    monkeypatch.setattr(
+        Slot, "enter", lambda slot, to, now: moves.add((slot.state, to)) or enter(slot, to, now)
+    )
     seen = simulate(range(1000))
+    assert moves == {(state, to) for state, allowed in TRANSITIONS.items() for to in allowed}
     assert set(seen) >= {*REASONS, "Grant", "Refuse", "Revoke", "Prepare", "Announce"}
 
 

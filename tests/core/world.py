@@ -70,7 +70,7 @@ class World:
         self._later, self._numbers = [], itertools.count()
         self.processes = {}
         self.waiting, self.held, self.silent = [], {}, set()
-        self.wishes = {}
+        self.preferences = {}
         self.holders = [0, 1, 2]
 
     def run(self):
@@ -133,15 +133,19 @@ class World:
     def disturb(self):
         rng = self.rng
         move = rng.choice(
-            ["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder", "order"]
+            ["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder", "order", "offer"]
         )
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
-            self.request(rng.choice([0, 1, 10, 100]), self.wish() if rng.random() < 0.3 else None)
+            self.request(
+                rng.choice([0, 1, 10, 100]), self.preference() if rng.random() < 0.3 else None
+            )
         elif move == "release" and tickets:
             self.release(rng.choice(tickets), rng.choice(OUTCOMES))
         elif move == "episode" and tickets:
             self.send(events.EpisodeEnded(rng.choice(tickets), worked=True))
+        elif move == "offer" and tickets:
+            self.send(events.Offered(rng.choice(tickets), is_offered=rng.random() < 0.8))
         elif move == "harm":
             slot = rng.choice(list(self.processes))
             process = self.processes[slot]
@@ -166,17 +170,17 @@ class World:
         self.held = {ticket: at for ticket, at in self.held.items() if ticket.holder != holder}
         self.send(events.HolderDied(holder))
 
-    def wish(self):
+    def preference(self):
         instances = [(slot, process.generation) for slot, process in self.processes.items()]
         avoid = self.rng.sample(instances, self.rng.randint(0, min(2, len(instances))))
-        return events.Wish(tuple(avoid), self.rng.choice([None, *instances]))
+        return events.Preference(tuple(avoid), self.rng.choice([None, *instances]))
 
-    def request(self, timeout, wish=None):
+    def request(self, timeout, preference=None):
         ticket = events.Ticket(self.rng.choice(self.holders), next(self._numbers))
         self.waiting.append(ticket)
-        if wish is not None:
-            self.wishes[ticket] = wish
-        self.send(events.Requested(ticket, "someone", timeout, wish))
+        if preference is not None:
+            self.preferences[ticket] = preference
+        self.send(events.Requested(ticket, "someone", timeout, preference))
 
     def release(self, ticket, outcome):
         if ticket in self.waiting:
@@ -215,8 +219,10 @@ class World:
             case commands.Grant(ticket, slot, generation, _):
                 process = self.processes[slot]
                 passed = self.waiting[: self.waiting.index(ticket)]
-                assert all(other in self.wishes for other in passed), "served out of order"
-                assert (slot, generation) not in self.wishes.get(ticket, events.Wish()).avoid
+                assert all(other in self.preferences for other in passed), "served out of order"
+                assert (slot, generation) not in self.preferences.get(
+                    ticket, events.Preference()
+                ).avoid
                 self.waiting.remove(ticket)
                 assert generation == process.generation
                 assert process.prepared or not self.rules.prepares, "offered unprepared"
@@ -249,6 +255,8 @@ class World:
             load = loads.count(slot.index)
             assert load <= rules.capacity, "over capacity"
             if slot.in_service and load < rules.capacity:
-                assert set(self.waiting) <= set(self.wishes), "somebody waits beside a free seat"
+                assert set(self.waiting) <= set(self.preferences), (
+                    "somebody waits beside a free seat"
+                )
         starting = sum(slot.state == "starting" for slot in slots)
         assert rules.attached or starting <= rules.max_starting, "too many starts at once"

@@ -1,5 +1,6 @@
 """Faults of the env's own process and data, and the user's bugs."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -15,8 +16,15 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, InstanceLost, PoolUnavailable
-from tests.support import freeze, is_alive, until
+from envpool_mgr import (
+    FAULT_KEY,
+    ConfigError,
+    FaultBudgetExceeded,
+    InstanceLost,
+    PoolUnavailable,
+    read_incidents,
+)
+from tests.support import freeze, is_alive, output_of, until
 from tests.support.envs import Echo, Puppet, hang, hang_with_gil, raising, segfault, stop_self
 
 REFUSED = raising(ConnectionRefusedError("no server"))
@@ -32,6 +40,7 @@ def giving(observation=(1.0, 1.0), reward=0.0, **info):
         (segfault, "crash", "SIGSEGV"),
         (lambda env: os.abort(), "crash", "SIGABRT"),
         (lambda env: sys.exit(7), "crash", "code 7"),
+        (lambda env: sys.exit("no map"), "crash", "code 1: SystemExit: no map"),
         (hang_with_gil, "timeout", "no answer within 1 s"),
         (stop_self, "timeout", "no answer within 1 s"),
         (REFUSED, "disconnect", "ConnectionRefusedError: no server"),
@@ -303,3 +312,41 @@ def test_an_http_error_with_an_open_body_can_be_printed(make_env):
         env.step(fail)
     assert raised.value.code == 500
     assert "HTTP Error 500: Oops" in traceback.format_exception(raised.value)[-1]
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, GeneratorExit, StopIteration])
+def test_a_bug_raises_even_if_python_gives_its_type_a_meaning(make_env, kind, isolation):
+    env = make_env(Puppet, isolation=isolation)
+    pid = env.reset()[1]["pid"]
+    with pytest.raises(kind, match="mine"):
+        env.step(raising(kind("mine")))
+    assert (env.reset()[1]["pid"], env.last_fault) == (pid, None)
+
+
+def test_recent_actions_are_as_they_were_sent(make_env):
+    env, action = make_env(Puppet), {"steer": np.zeros(1), "gears": [0]}
+    env.reset()
+    for _ in range(3):
+        action["steer"] += 1
+        action["gears"][0] += 1
+        env.step(action)
+    env.step(segfault)
+    sent = [(each["steer"][0], *each["gears"]) for each in env.last_fault.recent_actions[:-1]]
+    assert sent == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_the_interpreter_exits_although_an_inline_env_hangs_in_its_close(tmp_path):
+    source = """
+        from envpool_mgr import ResilientEnv
+        from tests.support.envs import Puppet, hang, raising
+
+        class Stubborn(Puppet):
+            close = hang
+
+        env = ResilientEnv(Stubborn, isolation="none", step_timeout=1, log_dir=".")
+        env.reset()
+        print(env.step(raising(ConnectionResetError()))[4])
+    """
+    assert output_of(tmp_path, source, cwd=tmp_path) == "{'envpool_fault': 'disconnect'}\n"
+    assert [incident.kind for incident in read_incidents(tmp_path)] == ["disconnect"]

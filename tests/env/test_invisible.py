@@ -140,6 +140,20 @@ def test_an_info_that_cannot_travel_is_named_and_the_env_goes_on(make_env):
     assert env.step(0)[0][0] == 2
 
 
+def looped(env):
+    info = {"speed": 3}
+    info.update(dict.fromkeys("abcdefgh", info))
+    return env.observe(), 0, False, False, info
+
+
+def test_an_info_that_contains_itself_arrives(make_env):
+    env = make_env(Puppet)
+    env.reset()
+    for _ in range(3):
+        info = env.step(looped)[4]
+        assert (info["speed"], info["h"] is info) == (3, True)
+
+
 def test_the_env_and_its_process_last_across_episodes_until_close(make_env, tmp_path):
     class Tidy(Puppet):
         def close(self):

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from envpool_mgr import FAULT_KEY, Attached, Command, InstanceLost, PoolUnavailable, ResilientEnv
-from tests.support import freeze, is_alive, slot_of, stub, until, until_replaced
+from tests.support import freeze, is_alive, script, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, hang, hang_with_gil, raising, segfault, stop_self
 from tests.support.stub import finish_episode
 
@@ -289,7 +290,10 @@ def test_a_client_that_aborts_in_an_outage_is_no_broken_factory(make_pool, make_
     pool = make_pool()
     make_env(factory, pool=pool)
     (tmp_path / "aborts").touch()
-    make_env(factory, pool=pool).reset()
+    env = make_env(factory, pool=pool)
+    env.reset()
+    assert (tmp_path / "aborts").read_text() == "xxxx"
+    assert (env.last_fault.operation, "SIGABRT" in env.last_fault.detail) == ("build", True)
 
 
 def test_recycling_the_env_does_not_make_seeded_runs_differ(make_env):
@@ -298,3 +302,66 @@ def test_recycling_the_env_does_not_make_seeded_runs_differ(make_env):
         return [env.reset(seed=None if episode else 1)[0][1] for episode in range(160)]
 
     assert run() == run() == run()
+
+
+class Goals(stub.Client):
+    def add_goal(self, goal):
+        self.goals = [*getattr(self, "goals", []), goal]
+        return os.getpid()
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"goals": self.goals, "pid": os.getpid()}
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+@pytest.mark.parametrize("somebody_waits", [False, True])
+def test_the_first_episode_sees_a_method_that_was_called_before_it(
+    make_pool, make_env, isolation, somebody_waits
+):
+    pool = make_pool()
+    env = make_env(Goals, pool=pool, isolation=isolation)
+    [pid] = {env.get_wrapper_attr("add_goal")(goal) for goal in (3, 4)}
+    if somebody_waits:
+        pool.lease(timeout=30).release()
+    info = env.reset()[1]
+    assert info["goals"] == [3, 4]
+    assert (info["pid"] != pid) == (somebody_waits and isolation == "process")
+    assert (pool.status().restarts, env.last_fault) == (0, None)
+
+
+EDITED = """
+import gymnasium as gym
+from tests.support import stub
+
+class Edited(stub.Client):
+    def __init__(self, endpoint):
+        super().__init__(endpoint)
+        self.action_space = gym.spaces.Discrete({actions})
+"""
+
+
+def test_spaces_that_a_pool_remembers_do_not_outlast_an_edit(make_pool, tmp_path):
+    source = """
+        import pickle, sys
+        from edited import Edited
+        from envpool_mgr import ResilientVectorEnv
+
+        pool = pickle.load(open("pool", "rb"))
+        with ResilientVectorEnv(Edited, num_envs=2, pool=pool, warm_spares=0) as envs:
+            before = envs.single_action_space.n
+            envs.reset()
+            print(before, envs.single_action_space.n, envs.action_space.nvec[1], flush=True)
+        sys.stdin.read()
+    """
+    (tmp_path / "pool").write_bytes(pickle.dumps(make_pool(size=2)))
+
+    def run_with(actions):
+        (tmp_path / "edited.py").write_text(EDITED.format(actions=actions))
+        return script(tmp_path, source, cwd=tmp_path)
+
+    with run_with(2) as first:
+        assert first.stdout.readline() == "2 2 2\n"
+    with run_with(50) as second:
+        assert second.stdout.readline() == "50 50 50\n"
+        with run_with(700) as beside:  # what the second has left is still there
+            assert beside.stdout.readline() == "50 700 700\n"

@@ -14,7 +14,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 from envpool_mgr import FAULT_KEY, ConfigError, PoolUnavailable, ResilientVectorEnv
-from tests.support import scrape, stub, until
+from tests.env.test_invisible import looped
+from tests.support import output_of, scrape, stub, until
 from tests.support.envs import SPACES, Echo, Puppet, hang_with_gil, raising, segfault
 
 
@@ -254,4 +255,63 @@ def test_one_spare_serves_the_whole_vector_env(make_envs, factory):
     envs.step(acts(0, segfault, 0))
     assert envs.step(acts(0, 0, 0))[4]["pid"][1] == spare
     until(lambda: len(children()) == 4)
-    assert envs._group.envs[1]._supply.built.render_mode == (None if factory is Puppet else "a")
+    assert envs._group.envs[1]._failover.built.render_mode == (None if factory is Puppet else "a")
+
+
+def test_envs_that_raise_at_once_are_diagnosed_side_by_side(make_envs, make_pool, tmp_path):
+    def probe(endpoint):
+        """Once the envs have raised, it answers only when all four servers are being probed."""
+        if (tmp_path / "raised").exists():
+            (tmp_path / f"probed-{endpoint.port}").touch()
+            until(lambda: len(list(tmp_path.glob("probed-*"))) == 4)
+
+    class Raising(stub.Client):
+        def step(self, action):
+            (tmp_path / "raised").touch()
+            raise KeyError("speed")
+
+    pool = make_pool(stub.backend(tmp_path, probe=probe), size=4, probe_timeout=10)
+    envs = make_envs(Raising, num_envs=4, pool=pool, warm_spares=0)
+    envs.reset()
+    with pytest.raises(KeyError, match="speed"):
+        envs.step(np.zeros(4))
+    assert envs.last_faults == (None,) * 4
+
+
+def test_an_observation_that_its_batch_would_change_is_named(make_envs):
+    space = gym.spaces.Dict(lidar=gym.spaces.Box(0, 9, (1,), np.uint8))
+    envs = make_envs(lambda: Echo(space), num_envs=2, isolation="none")
+    envs.reset()
+    assert envs.step({"lidar": np.array([[1.0], [2.0]])})[0]["lidar"].tolist() == [[1], [2]]
+    with pytest.raises(ConfigError, match=r"\['lidar'\] of env 1 has dtype float64.*uint8"):
+        envs.step({"lidar": np.array([[1.0], [0.7]])})
+
+
+def test_an_info_that_contains_itself_arrives(make_envs):
+    envs = make_envs(Puppet, num_envs=2, warm_spares=0)
+    envs.reset()
+    info = envs.step(acts(looped, looped))[4]
+    assert (list(info["speed"]), info["h"][1]["h"]["speed"]) == ([3, 3], 3)
+
+
+def test_too_few_open_files_are_named_with_a_limit_that_will_do(tmp_path):
+    source = """
+        import re, resource
+        from envpool_mgr import ConfigError, ResilientVectorEnv
+        from tests.support.envs import Puppet
+
+        def play(limit):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 1024))
+            with ResilientVectorEnv(Puppet, num_envs=8) as envs:
+                envs.reset()
+                print(envs.step([0] * 8)[1].sum())
+
+        try:
+            play(64)
+        except ConfigError as error:
+            print(error)
+            play(int(re.search(r"ulimit -n (\\d+)", str(error))[1]))
+    """
+    message, result = output_of(tmp_path, source).splitlines()
+    assert "may have 64 open files, and 8 envs need about 120" in message
+    assert result == "8.0"

@@ -129,3 +129,16 @@ def cli_process(folder, *args, program=None, **variables):
             yield process
         finally:
             process.kill()
+
+
+def work_for(seconds, note=None):
+    """Like real work, it makes no progress while its process is stopped."""
+    if note is not None:
+        with open(note, "a") as file:
+            file.write("started\n")
+    for _ in range(round(seconds / 0.05)):
+        time.sleep(0.05)
+
+
+def noted_lines(path, count):
+    until(lambda: path.exists() and len(path.read_text().splitlines()) >= count, timeout=60)

@@ -13,13 +13,12 @@ from typing import Any
 
 from envpool_mgr import Pool, PoolUnavailable, StickyServer
 from envpool_mgr.extend import FaultKind, describe_error
+from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters._rollouts.server import BlockingServer, Server
 from envpool_mgr_adapters._rollouts.service import Service
 
 # The metric that counts how often a rollout was lost.
 LOST_METRIC = "envpool_lost"
-# A connection breaks a moment before the pool sees the server exit.
-_EXIT_NOTICE_SECONDS = 0.05
 
 
 class Lost(Exception):
@@ -88,11 +87,7 @@ class Hold:
         work = asyncio.ensure_future(
             function(**arguments) if is_async else _in_thread(function, arguments)
         )
-        try:
-            await asyncio.wait([work], timeout=timeout)
-        finally:
-            is_late = work.cancel()
-        if is_late:
+        if is_late := not await ends_within(work, timeout):
             name = getattr(function, "__name__", "a tool")
             self._fail(f"{name} did not return within {timeout:g} s", "timeout")
         await self.check(None if is_late else work.exception())
@@ -103,7 +98,7 @@ class Hold:
         sticky, server = self._sticky, self._server
         if self.loss is None and sticky and server and server.has_shown_endpoint:
             if error is not None:
-                await asyncio.sleep(_EXIT_NOTICE_SECONDS)
+                await sticky.just_died()
             if sticky.lost is not None:
                 self._fail(sticky.lost, "crash")
             elif error is not None and sticky.is_fault(error):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from envpool_mgr import (
@@ -16,9 +16,10 @@ from envpool_mgr import (
     ServicePool,
     StickyServer,
 )
+from envpool_mgr.extend import HttpVerbs
 
 
-class Server:
+class Server(HttpVerbs[Coroutine[Any, Any, Reply]]):
     """Sends requests as a `ServicePool` does. An outage is noted even if you catch its error."""
 
     def __init__(
@@ -45,14 +46,8 @@ class Server:
             self._on_outage(error)
             raise
 
-    async def post(self, path: str, **options: Any) -> Reply:
-        return await self.request("POST", path, **options)
 
-    async def get(self, path: str, **options: Any) -> Reply:
-        return await self.request("GET", path, **{"idempotent": True, **options})
-
-
-class BlockingServer:
+class BlockingServer(HttpVerbs[Reply]):
     """A `Server` without `await`, for a function that is not async."""
 
     def __init__(self, server: Server, loop: asyncio.AbstractEventLoop) -> None:
@@ -65,9 +60,3 @@ class BlockingServer:
     def request(self, method: str, path: str, **options: Any) -> Reply:
         work = self._server.request(method, path, **options)
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    def post(self, path: str, **options: Any) -> Reply:
-        return self.request("POST", path, **options)
-
-    def get(self, path: str, **options: Any) -> Reply:
-        return self.request("GET", path, **{"idempotent": True, **options})

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
 from envpool_mgr.extend import Backend, PoolInfo, Relay, Switchboard, describe_error, info_of
+from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters.ray._names import relay_address
 from envpool_mgr_adapters.ray._needs import Needs
 from envpool_mgr_adapters.ray._placed import Placed
@@ -91,16 +92,16 @@ class Coordinator:
         switchboard, patience = Switchboard(self._pool, send), max(self._lease_timeout, 10.0)
 
         async def pull() -> None:
-            await asyncio.wait_for(relay.start.remote(), _RELAY_START_SECONDS)
+            await _reply_to(relay.start.remote(), _RELAY_START_SECONDS)
             self._ready.add(node)
             while True:
-                switchboard.feed(await asyncio.wait_for(relay.pull.remote(1.0), patience))
+                switchboard.feed(await _reply_to(relay.pull.remote(1.0), patience))
 
         async def push() -> None:
             while True:
                 packets = [await replies.get()]
                 packets += [replies.get_nowait() for _ in range(replies.qsize())]
-                await asyncio.wait_for(relay.push.remote(packets), patience)
+                await _reply_to(relay.push.remote(packets), patience)
 
         tasks = [asyncio.ensure_future(direction()) for direction in (pull, push)]
         [ended, *_], _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -111,3 +112,9 @@ class Coordinator:
         self._ready.discard(node)
         ray.kill(self._relays.pop(node))
         switchboard.close()
+
+
+async def _reply_to(call: Any, seconds: float) -> Any:
+    if not await ends_within(reply := asyncio.ensure_future(call), seconds):
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return reply.result()

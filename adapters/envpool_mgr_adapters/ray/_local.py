@@ -41,6 +41,8 @@ def local_ray(**options: Any) -> Iterator[None]:
             from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray has read the variable already if it was imported before.
+        if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+            raise ImportError(f"local_ray cannot keep Ray {ray.__version__} on loopback.")
         ray_constants.ENABLE_RAY_CLUSTER = False
         # With a cluster file at home, it does not look for a cloud.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

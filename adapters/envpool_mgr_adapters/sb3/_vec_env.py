@@ -46,6 +46,8 @@ class ResilientVecEnv(VecEnv):
         arguments = {i: (self._seeds[i], self._options[i] or None) for i in range(self.num_envs)}
         observations, infos = zip(*self._group.reset(arguments), strict=True)
         self.reset_infos = list(infos)
+        first = self._group.envs[0]  # what a pool remembered may have been out of date
+        self.observation_space, self.action_space = first.observation_space, first.action_space
         self._reset_seeds()
         self._reset_options()
         return self._group.batcher.stack(observations)

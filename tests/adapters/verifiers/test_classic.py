@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import inspect
 import json
 
 import aiohttp
@@ -152,3 +153,9 @@ async def test_a_cancelled_rollout_gives_its_instance_back(world, monkeypatch):
 def test_the_v1_half_says_which_to_use():
     with pytest.raises(ImportError, match=r"import envpool_mgr_adapters\.verifiers\.classic"):
         importlib.import_module("envpool_mgr_adapters.verifiers.v1")
+
+
+@pytest.mark.parametrize("name", ["_run_rollout_state", "_run_group_states"])
+def test_verifiers_still_calls_the_private_methods_that_we_override(name):
+    assert name in vars(PooledToolEnv)
+    assert f"self.{name}" in inspect.getsource(vf.Environment)

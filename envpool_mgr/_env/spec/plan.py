@@ -13,10 +13,10 @@ import gymnasium as gym
 from envpool_mgr._backends.base import FaultRule
 from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
-from envpool_mgr._env.deadlines import Deadlines
+from envpool_mgr._env.child.old_gym import as_metadata, as_space
 from envpool_mgr._env.faults import Fault
-from envpool_mgr._env.old_gym import as_metadata, as_space
-from envpool_mgr._env.recipe import Description, Factory, Recipe, Tick, checked_factory
+from envpool_mgr._env.spec.deadlines import Deadlines
+from envpool_mgr._env.spec.recipe import Description, Factory, Recipe, Tick, checked_factory
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.log_dir import checked_path
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
@@ -55,7 +55,7 @@ class EnvPlan:
 
     def __init__(self, factory: Factory, options: EnvOptions, *, multi_agent: bool = False) -> None:
         self.multi_agent = multi_agent
-        # Another plan, whose spares this one shares.
+        # Another plan, whose warm processes this one shares.
         self.spare_plan: EnvPlan | None = None
         for option in options:
             if option not in EnvOptions.__annotations__:
@@ -77,6 +77,9 @@ class EnvPlan:
             for option in ("step_timeout", "reset_timeout", "acquire_timeout")
         )
         self.import_timeout = max(self.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
+        self.close_timeout = min(max(self.step_timeout, 2.0), 10.0)
+        # How long a step is waited for on the spot, before the driver takes over.
+        self.patience = min(self.step_timeout, 0.01)
         self.deadlines = Deadlines(self.step_timeout, self.reset_timeout)
 
         self.isolation = options.get("isolation", "process")

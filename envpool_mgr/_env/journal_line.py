@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_mgr._env.faults import Fault, Faulted
+from envpool_mgr._env.faults import Fault, Symptom
 from envpool_mgr._errors import printable
 from envpool_mgr._observe.incidents import Incident
 
@@ -16,7 +16,7 @@ _MAX_STACK_CHARS = 16384
 
 
 def incident_of(
-    fault: Fault, cause: Faulted, *, pool: str, holder: str | None, stack: str
+    fault: Fault, cause: Symptom, *, pool: str, holder: str | None, stack: str
 ) -> Incident:
     return Incident(
         time=fault.time,

@@ -6,6 +6,7 @@ sent: the same containers, key order, scalar types and dtypes. Anything else is 
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import struct
@@ -21,9 +22,10 @@ from envpool_mgr._pickling import dumps, loads
 # ("scalar",), ("array", dtype, shape) or (container type, keys or None, layouts of the items).
 Layout = tuple[Any, ...]
 # A pickled value, and the layout to use from now on if that changes.
-Parcel = tuple[bytes, Layout | None]
+Pickled = tuple[bytes, Layout | None]
 
 _MAX_ITEMS = 256
+_MAX_DEPTH = 16
 _ALIGN = 64
 _FLOAT, _INT = struct.Struct("Bd"), struct.Struct("Bq")
 _STEP, _STEP_TAG = struct.Struct("Bd??"), 255
@@ -47,7 +49,7 @@ class _Cell:
     lend: Callable[[], Any]
 
 
-class Lane:
+class SharedValues:
     """One side calls `put`, and the other passes each result, in order, to `get`.
 
     Values go into two banks in turn. A writer that dies half way leaves the last value whole.
@@ -60,7 +62,7 @@ class Lane:
         self._misfit: Layout | None = None
         self._pickled: bytes | None = None
 
-    def put(self, value: Any) -> Parcel | None:
+    def put(self, value: Any) -> Pickled | None:
         """Returns None if the value is in shared memory."""
         turn = self._turn ^ 1
         if self._banks and self._banks[turn].put(value):
@@ -76,13 +78,13 @@ class Lane:
         self._adopt(layout)
         return data, layout
 
-    def get(self, parcel: Parcel | None, borrow: bool = False) -> Any:
+    def get(self, pickled: Pickled | None, borrow: bool = False) -> Any:
         """Returns a value that the caller owns, or, with `borrow`, may read until the next."""
-        if parcel is None:
+        if pickled is None:
             self._turn = turn = self._turn ^ 1
             self._pickled = None
             return self._banks[turn].lend() if borrow else self._banks[turn].get()
-        self._pickled, layout = parcel
+        self._pickled, layout = pickled
         if layout is not None:
             self._adopt(layout)
         return self.get_again()
@@ -105,19 +107,21 @@ class Lane:
         self._banks = [_cell(layout, memory, 0), _cell(layout, memory, size)]
 
 
-def _layout_of(value: Any) -> Layout | None:
+def _layout_of(value: Any, depth: int = _MAX_DEPTH) -> Layout | None:
     kind = type(value)
     if kind in _SCALAR_TAGS:
         return ("scalar",)
     if kind is np.ndarray:
         return ("array", value.dtype.str, value.shape) if value.dtype.kind in "biuf" else None
-    if kind not in (dict, OrderedDict, tuple, list) or len(value) > _MAX_ITEMS:
+    if kind not in (dict, OrderedDict, tuple, list) or len(value) > _MAX_ITEMS or not depth:
         return None
     keys = tuple(value) if isinstance(value, dict) else None
     if keys is not None and not all(type(key) is str for key in keys):
         return None
-    items = tuple(map(_layout_of, value if keys is None else value.values()))
-    return None if None in items else (kind, keys, items)
+    # It stops at the first item that has no layout: a value may contain itself many times over.
+    found = (_layout_of(item, depth - 1) for item in (value if keys is None else value.values()))
+    items = tuple(itertools.takewhile(bool, found))
+    return (kind, keys, items) if len(items) == len(value) else None
 
 
 def _size(layout: Layout) -> int:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
+
+from envpool_mgr._errors import ConfigError
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
@@ -31,15 +33,16 @@ class Batcher:
         return self.end(draft)
 
 
-def batcher_for(space: Space[Any], size: int) -> Batcher:
+def batcher_for(space: Space[Any], size: int, where: str = "The observation") -> Batcher:
     if type(space) in _ARRAYS:
         begin = functools.partial(np.empty, (size, *(space.shape or ())), space.dtype)
-        return Batcher(begin, operator.setitem, lambda draft: draft)
+        is_float = np.issubdtype(space.dtype, np.floating)
+        put = operator.setitem if is_float else functools.partial(_put_exactly, where)
+        return Batcher(begin, put, lambda draft: draft)
     if type(space) is spaces.Dict:
-        return _of_parts({key: batcher_for(part, size) for key, part in space.items()}, dict)
+        return _of_parts(space.items(), size, where, dict)
     if type(space) is spaces.Tuple:
-        parts = {at: batcher_for(part, size) for at, part in enumerate(space.spaces)}
-        return _of_parts(parts, lambda ended: tuple(ended.values()))
+        return _of_parts(enumerate(space.spaces), size, where, lambda ended: tuple(ended.values()))
     return Batcher(
         lambda: [None] * size,
         lambda draft, index, value: operator.setitem(draft, index, copy.deepcopy(value)),
@@ -47,7 +50,19 @@ def batcher_for(space: Space[Any], size: int) -> Batcher:
     )
 
 
-def _of_parts(parts: dict[Any, Batcher], join: Callable[[dict[Any, Any]], Any]) -> Batcher:
+def _put_exactly(where: str, draft: np.ndarray[Any, Any], index: int, value: Any) -> None:
+    draft[index] = value
+    is_alike = type(value) is int or getattr(value, "dtype", None) == draft.dtype
+    if not is_alike and not np.array_equal(draft[index], value):
+        raise ConfigError(
+            f"{where} of env {index} has dtype {np.asarray(value).dtype}, and would change in a "
+            f"batch of its space's dtype, {draft.dtype}. Mend the space, or convert it in the env."
+        )
+
+
+def _of_parts(items: Iterable[Any], size: int, where: str, join: Callable[[Any], Any]) -> Batcher:
+    parts = {key: batcher_for(part, size, f"{where}[{key!r}]") for key, part in items}
+
     def put(draft: dict[Any, Any], index: int, value: Any) -> None:
         for key, part in parts.items():
             part.put(draft[key], index, value[key])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from envpool_mgr._env.lane import Lane
+from envpool_mgr._env.process.shared_values import SharedValues
 from tests.env.test_invisible import same
 
 DTYPES = st.sampled_from(["?", "u1", "i4", "u8", "f2", "f4", ">f8"]).map(np.dtype)
@@ -33,7 +33,7 @@ VALUES = st.recursive(
 @given(st.lists(st.tuples(VALUES, st.integers(1, 4)), max_size=6), VALUES)
 def test_what_arrives_is_what_was_sent_and_outlasts_an_unfinished_write(runs, unheard):
     with os.fdopen(os.memfd_create("test"), "rb") as file:
-        writer, reader = Lane(file.fileno()), Lane(file.fileno())
+        writer, reader = SharedValues(file.fileno()), SharedValues(file.fileno())
         sent = [value for value, repeats in [((1,), 1), *runs] for _ in range(repeats)]
         received = [reader.get(writer.put(copy.deepcopy(value))) for value in sent]
         writer.put(unheard)
@@ -42,6 +42,6 @@ def test_what_arrives_is_what_was_sent_and_outlasts_an_unfinished_write(runs, un
 
 def test_a_steady_form_is_not_pickled_even_if_its_scalars_change_type():
     with os.fdopen(os.memfd_create("test"), "rb") as file:
-        lane = Lane(file.fileno())
+        shared = SharedValues(file.fileno())
         values = [({"image": np.zeros((8, 8))}, reward) for reward in (0, 0.5, np.float32(1), True)]
-        assert [lane.put(value) is None for value in values] == [False, True, True, True]
+        assert [shared.put(value) is None for value in values] == [False, True, True, True]

@@ -15,26 +15,28 @@ import numpy as np
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
-from envpool_mgr._env import deadlines
-from envpool_mgr._env.agents import Packed, is_multi_agent
-from envpool_mgr._env.faults import Faulted, Raised
-from envpool_mgr._env.observations import compile_agents_check, compile_check
-from envpool_mgr._env.old_gym import as_gymnasium
-from envpool_mgr._env.recipe import Description, Recipe, import_ahead
+from envpool_mgr._env.child.agents import Packed, is_multi_agent
+from envpool_mgr._env.child.observations import compile_agents_check, compile_check
+from envpool_mgr._env.child.old_gym import as_gymnasium
+from envpool_mgr._env.faults import Faulted, Step, Symptom
+from envpool_mgr._env.spec import deadlines
+from envpool_mgr._env.spec.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
 
-# Observation, reward, terminated, truncated, info.
-Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 _SEQUENCES, _ARRAYS = (tuple, list), (np.ndarray, tuple, list)
 
 
 class InnerEnv:
-    """Each method is an operation that a worker can run. What one raises goes to `judge`."""
+    """Each method is an operation that a worker can run. What one raises goes to `symptom_of`."""
 
     _env: gym.Env[Any, Any]
 
     def __init__(self) -> None:
         self._rules = [as_predicate(None)]
+
+    @property
+    def is_built(self) -> bool:
+        return "_env" in vars(self)
 
     def load(self, recipe: Recipe, backend_rule: bytes | None) -> None:
         """Imports the user's code, which needs no server."""
@@ -50,13 +52,11 @@ class InnerEnv:
         if backend_rule is not None:
             self._rules.append(load_rule(backend_rule))
 
-    def ping(self) -> None:
-        pass
-
-    def expect(self, space: gym.Space[Any]) -> None:
-        """Observations are checked against this, and no longer against the env's own space."""
-        compile_for = compile_agents_check if self._is_multi_agent else compile_check
-        self._check_observation = compile_for(space)
+    def expect(self, space: gym.Space[Any] | None) -> None:
+        """Has observations checked against `space`, or else against the env's own."""
+        if space is not None:
+            compile_for = compile_agents_check if self._is_multi_agent else compile_check
+            self._check_observation = compile_for(space)
 
     def build(
         self,
@@ -80,9 +80,9 @@ class InnerEnv:
         self._gives_new_results = "_GIVES_NEW_RESULTS" in vars(type(env))
         if self._tick is None and env.has_wrapper_attr("envpool_tick"):
             self._tick = env.get_wrapper_attr("envpool_tick")
+        description = Description.of(env) if describe else None
         for name, value in attributes.items():
             env.set_wrapper_attr(name, value)
-        description = Description.of(env) if describe else None
         if "_check_observation" not in vars(self):
             self.expect(env.observation_space)
         return description
@@ -110,11 +110,11 @@ class InnerEnv:
         self._check_observation(result[0])
         reward = result[1]
         if not (math.isfinite(reward) if type(reward) is float else _is_finite(reward)):
-            raise Faulted("bad_data", f"the reward is {reward!r}")
+            raise Faulted(Symptom("bad_data", f"the reward is {reward!r}"))
         if self._tick is not None:
             tick, before = self._read_tick(result[4]), self._last_tick
             if before is not None and not tick > before:
-                raise Faulted("stalled", f"the tick went from {before} to {tick}")
+                raise Faulted(Symptom("stalled", f"the tick went from {before} to {tick}"))
             self._last_tick = tick
         return result
 
@@ -143,24 +143,25 @@ class InnerEnv:
         if (env := vars(self).pop("_env", None)) is not None:
             env.close()
 
-    def judge(self, error: Exception) -> Faulted | Raised:
+    def symptom_of(self, error: BaseException) -> Symptom:
         """Sorts an exception into a fault, or one that may be the user's bug."""
         if isinstance(error, Faulted):
-            return error
+            return error.symptom
         stack, detail = "".join(traceback.format_exception(error)), describe_error(error)
         if isinstance(error, InstanceLost):
-            return Faulted("disconnect", detail, stack, elsewhere=True)
+            return Symptom("disconnect", detail, stack, is_elsewhere=True)
         try:
             # Our own give-up errors must get out, even past fault_on=Exception.
             named = not isinstance(error, EnvPoolError) and any(r(error) for r in self._rules)
         except Exception as broken_rule:
-            return Raised(broken_rule, "".join(traceback.format_exception(broken_rule)))
+            stack = "".join(traceback.format_exception(broken_rule))
+            return Symptom(None, describe_error(broken_rule), stack, broken_rule)
         if named:
-            return Faulted("disconnect", detail, stack)
+            return Symptom("disconnect", detail, stack)
         if is_connection_error(error):
             late = isinstance(error, TimeoutError)
-            return Faulted("timeout" if late else "disconnect", detail, stack)
-        return Raised(error, stack)
+            return Symptom("timeout" if late else "disconnect", detail, stack)
+        return Symptom(None, detail, stack, error)
 
     def _read_tick(self, info: dict[str, Any]) -> Any:
         if self._is_multi_agent:  # a function gets all agents' infos, and a key is in any of them

@@ -1,5 +1,6 @@
 """The process that stands by."""
 
+import psutil
 import pytest
 
 from tests.support import freeze, is_alive, kill, until
@@ -44,7 +45,7 @@ def test_a_spare_that_will_not_do_is_passed_over(make_env, factory, tmp_path, mo
     env = make_env(factory)
     env.reset()
     spare = importer(tmp_path, 1)
-    until(lambda: env._supply._spares._ready[0]._is_loaded)
+    until(lambda: psutil.Process(spare).status() == psutil.STATUS_SLEEPING)
     if change == "environment":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     else:
@@ -63,7 +64,22 @@ def test_wrappers_with_one_factory_share_it_until_the_last_closes(make_env, fact
     assert swap(second) == spare
 
 
-def test_it_can_be_switched_off(make_env):
-    env = make_env(Puppet, warm_spares=0)
+@pytest.mark.parametrize("warm_spares", [0, 1, 2])
+def test_the_option_says_how_many_stand_by(make_env, warm_spares):
+    before = set(psutil.Process().children())
+    make_env(Puppet, warm_spares=warm_spares).reset()
+    assert len(set(psutil.Process().children()) - before) == 1 + warm_spares
+
+
+def test_one_that_freezes_while_it_imports_holds_up_no_reset(make_env, factory, tmp_path):
+    [module] = tmp_path.glob("slow_*.py")
+    module.write_text(
+        f"{module.read_text()}"
+        f"if len(open({str(tmp_path / 'imported')!r}).readlines()) == 2: os.kill(os.getpid(), 19)\n"
+    )
+    env = make_env(factory)
     env.reset()
-    assert env._supply._spares is None
+    frozen = importer(tmp_path, 1)
+    assert swap(env) == importer(tmp_path, 2)  # the import's own limit outlasts this test's
+    assert env.last_fault.operation == "step"
+    until(lambda: not is_alive(frozen))

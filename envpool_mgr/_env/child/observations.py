@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import Space, spaces
 
-from envpool_mgr._env.faults import Faulted
+from envpool_mgr._env.faults import Faulted, Symptom
 
 Check = Callable[[Any], None]
 
@@ -30,7 +30,7 @@ def compile_check(space: Space[Any], where: str = "the observation") -> Check:
         if value is None and not may_be_none:
             _misfit(f"{where} is missing")
         if _holds_nan(value):
-            raise Faulted("bad_data", f"{where} holds NaN")
+            raise Faulted(Symptom("bad_data", f"{where} holds NaN"))
 
     return check
 
@@ -49,7 +49,7 @@ def compile_agents_check(space: Any) -> Check:
 
 
 def _misfit(detail: str) -> NoReturn:
-    raise Faulted("bad_data", detail, misfit=True)
+    raise Faulted(Symptom("bad_data", detail, is_misfit=True))
 
 
 def _array_check(shape: tuple[int, ...], where: str) -> Check:
@@ -62,7 +62,7 @@ def _array_check(shape: tuple[int, ...], where: str) -> Check:
         if kind == "f":
             # argmax stops at the first NaN, and is several times faster than isnan and any.
             if value.size and (peak := value.item(value.argmax())) != peak:
-                raise Faulted("bad_data", f"{where} holds NaN")
+                raise Faulted(Symptom("bad_data", f"{where} holds NaN"))
         elif kind == "O":
             check(_as_array(value.tolist(), where))
         elif kind not in "biu":

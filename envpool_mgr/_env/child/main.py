@@ -1,0 +1,129 @@
+"""The env's own process: runs one operation at a time for its wrapper."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import signal
+import traceback
+import warnings
+from collections import deque
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from gymnasium.spaces import Box
+
+from envpool_mgr._backends.process import Exit
+from envpool_mgr._env.child.inner import InnerEnv
+from envpool_mgr._env.faults import Step, Symptom
+from envpool_mgr._env.process.channel import STEP, STEP_WITH_INFO, End
+from envpool_mgr._env.process.portable import Warned, dump_error
+from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._pickling import dumps, loads
+
+# Writes every thread's stack and ends the process, even while native code holds the GIL.
+DUMP_SIGNAL = signal.SIGUSR2
+_MAX_WARNINGS = 100
+
+
+class _Child:
+    def __init__(self, channel: End, *shared: SharedValues) -> None:
+        self._channel = channel
+        self._actions, self._results, self._infos = shared
+        self._inner = InnerEnv()
+        self._has_closed = False
+        dumps(Box(0, 1))  # the first time is slow, and a warm process can do it ahead
+        self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
+        # Every kind goes to the wrapper's process once, and the user's filters decide there.
+        warnings.simplefilter("default")
+        warnings.showwarning = self._on_warning
+
+    def serve(self) -> int:
+        """Returns the exit code."""
+        channel, inner = self._channel, self._inner
+        while not self._has_closed and (request := channel.receive()):
+            try:
+                if request == STEP:
+                    reply = self._put(inner.step(self._actions.get(None)))
+                else:
+                    reply = self._run(*loads(request))
+            except SystemExit as error:
+                ending = Exit(error.code if isinstance(error.code, int) else int(bool(error.code)))
+                message = f": {describe_error(error)}" if error.code != ending.code else ""
+                detail = f"the env's process {ending}{message}"
+                self._send("symptom", Symptom("crash", detail, traceback.format_exc(), exit=ending))
+                return ending.code
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self._infos.close()  # it may have turned, and the wrapper will not hear of that
+                symptom = inner.symptom_of(error)
+                pickled = symptom.error is not None and dump_error(symptom.error)
+                reply = ("symptom", replace(symptom, error=None), pickled)
+            if type(reply) is tuple:
+                self._send(*reply)
+            elif self._warned:
+                self._send("step", None, reply != STEP, None)
+            else:
+                channel.signal(reply)
+        return 0
+
+    def _send(self, *reply: Any) -> None:
+        warned = [self._warned.popleft() for _ in range(len(self._warned))]
+        self._channel.send(pickle.dumps((warned, *reply)))
+
+    def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
+        if operation == "step":
+            return self._put(self._inner.step(self._actions.get(*args)))
+        if operation == "reset":
+            return self._put(self._inner.reset(*args))
+        self._has_closed = operation == "close"
+        result = getattr(self._inner, operation)(*args)
+        return "value", _dump(result, f"The result of {operation}")
+
+    def _put(self, step: Step) -> Any:
+        """Returns a signal, or else what shared memory could not carry."""
+        observation, reward, terminated, truncated, info = step
+        has_info, pickled_info = type(info) is not dict or len(info) > 0, None
+        if has_info:  # first: once the results' banks have turned, the wrapper must hear of it
+            try:
+                pickled_info = self._infos.put(info)
+            except Exception:
+                _dump(info, "The info")
+                raise
+        pickled = self._results.put((observation, reward, terminated, truncated))
+        if pickled is None and pickled_info is None:
+            return STEP_WITH_INFO if has_info else STEP
+        return "step", pickled, has_info, pickled_info
+
+    def _on_warning(self, *args: Any, **kwargs: Any) -> None:
+        self._warned.append(Warned.of(*args[:4]))
+
+
+def _dump(value: Any, what: str, depth: int = 4) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        for key, item in value.items() if isinstance(value, dict) and depth else ():
+            _dump(item, f"{what}[{key!r}]", depth - 1)
+        raise ConfigError(
+            f"{what} cannot be pickled, so it cannot leave the env's process: "
+            f"{describe_error(error)}. Use plain data, or isolation='none'."
+        ) from None
+
+
+def main(requests: int, replies: int, stack: int, mailbox: int, *shared: int) -> NoReturn:
+    code = 1
+    try:
+        for fd in (requests, replies, stack, mailbox, *shared):
+            os.set_inheritable(fd, False)
+        faulthandler.enable(stack)
+        faulthandler.register(DUMP_SIGNAL, stack, chain=True)
+        code = _Child(End(requests, replies, mailbox), *map(SharedValues, shared)).serve()
+    except BaseException:
+        os.write(stack, traceback.format_exc().encode(errors="replace"))
+    finally:
+        # Native clients abort or hang in their destructors.
+        os._exit(code)

@@ -1,0 +1,280 @@
+"""A wrapper's requests, each tried on one env after another. Like the guard, it does no I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import reprlib
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from envpool_mgr._env.episode import snapshot
+from envpool_mgr._env.faults import Faulted, Raised, Step, Symptom
+from envpool_mgr._env.guard import Guard
+from envpool_mgr._env.tenure import KILL_SECONDS, until
+from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
+from envpool_mgr._waiting import Signal
+
+if TYPE_CHECKING:
+    from envpool_mgr._env.host import Host
+    from envpool_mgr._env.spec.plan import EnvPlan
+    from envpool_mgr._env.spec.recipe import Description
+
+T = TypeVar("T")
+
+# So many failures of an env that has never worked are a bug, and not bad luck.
+_HOPELESS_TRIES = 3
+_POISON_INSTANCES = 3
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
+_MOST_EARLY_CALLS = 1000
+# The user's own generator may be seeded, and a fault must not draw from it.
+_jitter = random.Random()
+
+
+class Failover:
+    """Keeps a guard supplied with an env. After any exception, call `guard.settle`.
+
+    Attributes:
+        description: What the wrapper shows. It is replaced if it proves to be out of date.
+        built: What the first env said about itself.
+        attributes: What has been set on the env, to be set on each replacement.
+    """
+
+    def __init__(self, plan: EnvPlan, host: Host) -> None:
+        self._plan, self._host, self.guard = plan, host, Guard(plan, host)
+        self.description = plan.known and plan.overlay(plan.known)
+        self.built: Description | None = None
+        self.attributes: dict[str, Any] = {}
+        # What a pool remembers is trusted only until an env has been built.
+        self._is_hearsay = False
+        # Methods called before the first episode, which it must see even if their env is gone.
+        self._early_calls: list[tuple[str, tuple[Any, ...]]] = []
+
+    def inherit(self, parents: Failover) -> None:
+        """In a forked child, takes over what the wrapper has been told."""
+        self.description, self._is_hearsay = parents.description, parents._is_hearsay
+        self.attributes, self._early_calls = parents.attributes, parents._early_calls
+
+    async def describe(self) -> None:
+        """Finds the description. It builds an env only if nobody knows it."""
+        if self.description is None and not await self._recall():
+            await self._retry("build", None)
+            await self._let_go_of_lease()
+
+    async def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        guard, episode, began = self.guard, self.guard.episode, self._host.stopwatch()
+        guard.withdraw_offer()
+        worked = episode.end()
+        if guard.state == "ready" and not await guard.tenure.may_go_on(worked):
+            await guard.close_env("recycled")
+        episode.check_budgets(self._plan.name, earlier := guard.last_fault)
+        episode.seeds.next_reset(seed)
+        reset = _Reset(guard, seed, options)
+        try:
+            step = await self._retry(reset, reset.attempt)
+        finally:
+            self._host.reporter.tally.counts.calls["reset"].observe(self._host.stopwatch() - began)
+        guard.tenure.episode_began(episode.seeds)
+        episode.begin(after_fault=guard.last_fault is not earlier)
+        self._early_calls.clear()
+        self._host.keep_warm()  # only now, so that no recovery waits for it
+        return step
+
+    async def call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:
+        """A repeatable call gets one more try, on a replacement. Raises `InstanceLost`."""
+        guard = self.guard
+
+        async def attempt() -> list[Any]:
+            with contextlib.suppress(Faulted):
+                # A caller who asks a replacement something thinks that it has had a reset.
+                is_new = guard.episode.number and not guard.tenure.has_had_reset
+                if is_new and operation != "set_attr":
+                    await guard.try_reset(guard.episode.seeds.derive(0))
+                return [await guard.call(operation, args)]
+            return []
+
+        guard.withdraw_offer()
+        is_change = operation == "call_method" or (operation == "set_attr" and self._early_calls)
+        early = [(operation, snapshot(args))] if is_change and not guard.episode.number else []
+        try:
+            results = await self._retry(operation, attempt)
+            if not results and repeatable:
+                results = await self._retry(operation, attempt)
+        except Exception:
+            await self._let_go_of_lease()
+            raise
+        if results and len(self._early_calls) <= _MOST_EARLY_CALLS:
+            self._early_calls += early
+        await self._let_go_of_lease()
+        if not results:
+            raise InstanceLost(f"The env was lost: {guard.last_fault}.")
+        return results[0]
+
+    async def set_attribute(self, name: str, value: Any, force: bool) -> bool:
+        can_wait = force and self.guard.state in ("empty", "retiring") and not self._early_calls
+        if not can_wait and not await self.call("set_attr", name, value, force):
+            return False
+        self.attributes.pop(name, None)  # the order of setting may matter
+        self.attributes[name] = value
+        return True
+
+    async def close(self) -> None:
+        self.guard.episode.is_running, self.guard.episode.cut_by = False, None
+        warm, bug = self._host.leave_warm(), None
+        try:
+            await self.guard.close_env()
+        except Raised as raised:
+            bug = raised
+        for gone in warm:
+            await until(self._host, gone, KILL_SECONDS)
+        await self._host.reporter.flush()
+        if bug is not None:
+            raise bug
+
+    def drop(self) -> None:
+        """As `close`, with no clean-up and no waiting."""
+        self._host.leave_warm()
+        self.guard.drop()
+
+    async def _retry(self, what: object, attempt: Callable[[], Awaitable[T]] | None) -> T:
+        """Makes the attempt on one env after another, for up to `acquire_timeout`."""
+        guard, now, limit = self.guard, self._host.now, self._plan.acquire_timeout
+        deadline, earlier, hopeless, backoff = now() + limit, guard.last_fault, 0, 0.0
+        refusal = ""
+        while True:
+            try:
+                if guard.state != "ready":
+                    await self._open(deadline)
+                return await attempt() if attempt else None  # type: ignore[return-value]
+            except Faulted as faulted:
+                hopeless += await self._is_suspicious(faulted)
+                is_misfit = faulted.symptom.is_misfit and not guard.episode.number
+                if is_misfit or hopeless >= _HOPELESS_TRIES:
+                    await guard.close_env()
+                    raise _cannot_work(faulted.symptom) from None
+                if isinstance(what, _Reset):
+                    what.check()
+            except PoolUnavailable as error:
+                if guard.last_fault is earlier or now() < deadline:
+                    raise
+                refusal = f"\nOn the last attempt: {error}"
+            if (left := deadline - now()) <= 0:
+                raise PoolUnavailable(
+                    f"No env of {self._plan.name!r} got through {what} within "
+                    f"acquire_timeout={limit:g} s. Last fault: {guard.last_fault}.{refusal}"
+                )
+            await until(self._host, Signal(), min(_jitter.uniform(0, backoff), left / 2))
+            backoff = min(2 * backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
+
+    async def _open(self, deadline: float) -> None:
+        guard, plan = self.guard, self._plan
+        trusted = plan if self._is_hearsay or self.description is None else self.description
+        await guard.load(trusted.observation_space)
+        await guard.lease(deadline)
+        if self.description is None and await self._recall():
+            return  # another wrapper found out while we waited
+        if (built := await guard.build(self.attributes, describe=self.built is None)) is not None:
+            self._meet(built)
+        try:
+            for operation, args in self._early_calls:
+                await guard.call(operation, args)
+        except BaseException:
+            guard.drop()  # it is not the env that the caller has prepared
+            raise
+
+    def _meet(self, built: Description) -> None:
+        """Takes in what the first env says about itself."""
+        self.built, shown, true = built, self.description, self._plan.overlay(built)
+        self._host.remember(built)
+        if shown is None:
+            self.description = true
+        elif self._is_hearsay and shown[:2] != true[:2]:
+            self.description = true
+            self._host.reporter.warn(
+                f"has the spaces {true[0]} and {true[1]}, but its pool remembered {shown[0]} and "
+                f"{shown[1]} from other code. Build again what you have made from those"
+            )
+        self._is_hearsay = False
+
+    async def _recall(self) -> bool:
+        if (known := await self._host.recall()) is not None:
+            self.description, self._is_hearsay = self._plan.overlay(known), True
+        return known is not None
+
+    async def _is_suspicious(self, faulted: Faulted) -> bool:
+        """Whether the fault suggests that this env can never work."""
+        if self.built is not None:
+            return faulted.symptom.kind == "bad_data" and not self.guard.episode.number
+        is_own_crash = faulted.symptom.exit is not None and not faulted.fails_probe
+        return is_own_crash and await self._host.recall() is None
+
+    async def _let_go_of_lease(self) -> None:
+        """Before its first episode a wrapper is in nobody's way: most are built long before use."""
+        self.guard.settle()
+        if self._plan.pool is None or self.guard.episode.number:
+            return
+        if not self._early_calls or self.guard.state != "ready":
+            await self.guard.close_env()
+        elif len(self._early_calls) <= _MOST_EARLY_CALLS:  # or they could not be made again
+            self.guard.offer_lease()
+
+
+def _cannot_work(symptom: Symptom) -> ConfigError:
+    if symptom.kind == "bad_data":
+        return ConfigError(f"The env's first observation is not fit for use: {symptom.detail}.")
+    return ConfigError(f"factory cannot build an env: {_HOPELESS_TRIES} times, {symptom.detail}.")
+
+
+class _Reset:
+    """One call of `reset` across its attempts, which tells a poisonous input from an outage.
+
+    An input is blamed only if it breaks an instance on which another input has just worked.
+    """
+
+    def __init__(self, guard: Guard, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._guard, self._seed, self._options = guard, seed, options
+        self._failures = 0
+        self._broken: set[object] = set()
+        self._proof: Symptom | None = None
+
+    def __str__(self) -> str:
+        shorten = reprlib.Repr()
+        shorten.maxdict = shorten.maxlist = 20
+        shorten.maxstring = shorten.maxother = 200
+        return f"reset(seed={self._seed}, options={shorten.repr(self._options)})"
+
+    async def attempt(self) -> Step:
+        guard, tenure, episode = self._guard, self._guard.tenure, self._guard.episode
+        instance = tenure if tenure.claim is None else tenure.claim.instance
+        has_input = self._seed is not None or bool(self._options)
+        if deciding := has_input and len(self._broken | {instance}) >= _POISON_INSTANCES:
+            await self._try_harmless_input()
+        seed = self._seed
+        if seed is None and (deciding or not tenure.episodes):
+            # A seed of our own making must never end a run, so each failure brings another.
+            seed = episode.seeds.derive(self._failures)
+        if seed is not None:
+            episode.seed = seed
+        try:
+            return await guard.reset(seed, self._options, has_input=has_input)
+        except Faulted as faulted:
+            self._failures += 1
+            if not faulted.symptom.is_elsewhere:
+                self._broken.add(instance)
+                self._proof = faulted.symptom if deciding else None
+            raise
+
+    def check(self) -> None:
+        """Raises `PoisonInput` if the last attempt has proved the input to be at fault."""
+        if self._proof is not None:
+            raise PoisonInput(
+                f"{self} broke {len(self._broken)} instances, although the last had just been "
+                f"reset with other input. Last fault: {self._proof.kind}: {self._proof.detail}."
+            ) from None
+
+    async def _try_harmless_input(self) -> None:
+        try:
+            await self._guard.try_reset(self._guard.episode.seeds.derive(2**31 + self._failures))
+        except Faulted:
+            self._broken.clear()  # so it is an outage, and the earlier failures prove nothing
+            raise

@@ -1,0 +1,110 @@
+"""Runs an env's operations in this process, where no deadline can be enforced."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from envpool_mgr._env.child.inner import InnerEnv
+from envpool_mgr._env.process.worker import Answer
+from envpool_mgr._waiting import Signal, Wait
+
+
+class InlineWorker:
+    """A `Worker` whose operation runs inside `receive`, on the caller's thread."""
+
+    is_isolated = False
+
+    def __init__(self) -> None:
+        self.pid, self.is_idle, self.gone = os.getpid(), True, Signal[None]()
+        self._inner = InnerEnv()
+        self.last_observation: Callable[[], Any] = lambda: None
+
+    def send(self, operation: str, args: tuple[Any, ...]) -> None:
+        self.is_idle, self._operation, self._args = False, operation, args
+
+    def send_step(self, action: Any) -> None:
+        self.send("step", (action,))
+
+    def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
+        answer = self._run()
+        self.is_idle = True
+        return answer
+
+    def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
+        raise AssertionError("receive has always answered")
+
+    def end(self, how: str, seconds: float) -> None:
+        # There is no process whose end would free the client's sockets, so it has to be asked.
+        # Its `close` may hang, and a daemon does not keep the interpreter from exiting.
+        if self._inner.is_built:
+            threading.Thread(target=self._close, name="envpool-close", daemon=True).start()
+        else:
+            self.gone.set()
+
+    def stack(self) -> str:
+        return ""
+
+    def free(self) -> None:
+        self._inner = InnerEnv()
+
+    def _close(self) -> None:
+        with contextlib.suppress(BaseException):
+            self._inner.close()
+        self.gone.set()
+
+    def _run(self) -> Answer:
+        operation, inner = self._operation, self._inner
+        try:
+            result = getattr(inner, operation)(*self._args)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            return inner.symptom_of(error)
+        if operation not in ("reset", "step"):
+            return (result,)
+        if (recall := inner.observation_recall()) is not None:
+            self.last_observation = recall
+            return tuple(result)
+        self.last_observation = functools.partial(copy.deepcopy, copy.deepcopy(result[0]))
+        return self.last_observation(), *result[1:4], copy.copy(result[4])
+
+
+class ThreadWorker(InlineWorker):
+    """For a group: the env has one thread for life, since it may hold what belongs to a thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._jobs = queue.SimpleQueue[Signal[Answer | BaseException] | None]()
+        threading.Thread(target=self._serve, name="envpool-env", daemon=True).start()
+
+    def send(self, operation: str, args: tuple[Any, ...]) -> None:
+        super().send(operation, args)
+        self._answered = Signal[Answer | BaseException]()
+        self._jobs.put(self._answered)
+
+    def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
+        if isinstance(answer := self._answered.value, BaseException):
+            raise answer
+        self.is_idle = answer is not None
+        return answer
+
+    def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
+        return Wait(seconds, self._answered)
+
+    def free(self) -> None:
+        super().free()
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (answered := self._jobs.get()) is not None:
+            try:
+                answered.set(self._run())
+            except BaseException as error:
+                answered.set(error)

@@ -1,0 +1,168 @@
+"""Runs an env's operations in a process of its own, and never waits long for one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from dataclasses import replace
+from typing import Any, Literal, Protocol
+
+from envpool_mgr import _clock
+from envpool_mgr._backends.process import BackgroundProcess
+from envpool_mgr._env.child.main import DUMP_SIGNAL
+from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.process.channel import STEP, STEP_WITH_INFO, WrapperEnd
+from envpool_mgr._env.process.portable import load_error
+from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._pickling import dumps, loads
+from envpool_mgr._waiting import Signal, Wait
+
+# A step for `step` and `reset`, a tuple of the result for any other operation, or what went wrong.
+Answer = tuple[Any, ...] | Symptom
+
+# What a process takes of `ulimit -n`: pipes, files in memory and their maps, and its keeper's line.
+FILES_PER_PROCESS = 12
+_DUMP_SECONDS = 0.25
+_EXIT_SECONDS = 0.5
+_MAX_STACK_BYTES = 16384
+# Not multiprocessing: that fails in daemonic workers, and imports the user's script again.
+_BOOT = (
+    "import sys, ast; sys.path[:], sys.argv[:], fds = ast.literal_eval(sys.argv[1]); "
+    "from envpool_mgr._env.child.main import main; main(*fds)"
+)
+
+
+class Worker(Protocol):
+    """Runs the operations of an `InnerEnv`, one at a time."""
+
+    # Whether an operation can be given up, at its deadline or when the lease is lost.
+    is_isolated: bool
+    # False from the start of an operation until its answer has been received.
+    is_idle: bool
+    # Set once nothing is left of the env.
+    gone: Signal[None]
+
+    @property
+    def pid(self) -> int: ...
+
+    def send(self, operation: str, args: tuple[Any, ...]) -> None: ...
+
+    def send_step(self, action: Any) -> None: ...
+
+    def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
+        """The answer, if it has come. With `borrow`, its observation lasts until the next."""
+
+    def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
+        """Ends when it is worth calling `receive` again."""
+
+    def last_observation(self) -> Any:
+        """A new copy of the last good observation."""
+
+    def end(self, how: Literal["kill", "dump", "close"], seconds: float) -> None:
+        """Begins to end the env: at once, after a dump of its stack, or after its own `close`."""
+
+    def stack(self) -> str:
+        """Where the env was when it crashed, or was ended with a dump."""
+
+    def free(self) -> None:
+        """Ends the env if it still runs, and frees the rest. The collector may call it."""
+
+
+class ProcessWorker:
+    is_isolated = True
+
+    def __init__(self, path: list[str]) -> None:
+        self.is_idle = True
+        self._hung_up_at: float | None = None
+        with contextlib.ExitStack() as opened:
+            # Memory with no name: it goes with its last user, however that ends.
+            memory = []
+            for job in ("stack", "mailbox", "actions", "results", "infos"):
+                file = os.fdopen(os.memfd_create(f"envpool-mgr-{job}"), "rb", buffering=0)
+                memory.append(opened.enter_context(file).fileno())
+            self._stack = memory[0]
+            self._channel = channel = WrapperEnd(memory[1])
+            shared = self._actions, self._results, self._infos = [*map(SharedValues, memory[2:])]
+            for close in (channel.close, *(values.close for values in shared)):
+                opened.callback(close)
+            fds = [channel.their_in.fileno(), channel.their_out.fileno(), *memory]
+            search = list(dict.fromkeys([*path, *map(os.path.abspath, sys.path)]))
+            argv = [sys.executable, "-u", "-c", _BOOT, ascii((search, [*map(str, sys.argv)], fds))]
+            with channel.their_out:
+                self._process = BackgroundProcess(argv, pass_fds=fds)
+            opened.callback(self._process.end)
+            self.free, self.gone = opened.pop_all().close, self._process.gone
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def send(self, operation: str, args: tuple[Any, ...]) -> None:
+        request = dumps((operation, args))
+        self.is_idle = False
+        self._channel.send(request)
+
+    def send_step(self, action: Any) -> None:
+        self.is_idle = False  # first, since Ctrl-C may come between any two of these lines
+        try:
+            pickled = self._actions.put(action)
+        except Exception:
+            self.is_idle = True
+            raise
+        if pickled is None:
+            self._channel.signal(STEP)
+        else:
+            self._channel.send(pickle.dumps(("step", (pickled,))))
+
+    def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
+        reply = self._channel.receive(patience)
+        if reply == STEP or reply == STEP_WITH_INFO:  # noqa: SIM109  (this is the step path)
+            info = {} if reply == STEP else self._infos.get(None)
+            step: Answer = self._results.get(None, borrow) + (info,)  # noqa: RUF005
+            self.is_idle = True
+            return step
+        if not reply:
+            return None if reply is None else self._crash()
+        warned, kind, *content = pickle.loads(reply)
+        if kind == "step":
+            pickled, has_info, pickled_info = content
+            results = self._results.get(pickled, borrow)
+            step = (*results, self._infos.get(pickled_info) if has_info else {})
+        self.is_idle = True
+        for warning in warned:
+            warning.warn()
+        if kind != "symptom":
+            return step if kind == "step" else (loads(content[0]),)
+        symptom: Symptom = content[0]
+        if symptom.kind is None:
+            return replace(symptom, error=load_error(content[1], symptom.stack))
+        return symptom
+
+    def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
+        if self._hung_up_at is not None:
+            return Wait(min(seconds, _EXIT_SECONDS), self._process.exited)
+        return Wait(seconds, signal, (self._channel.file,))
+
+    def last_observation(self) -> Any:
+        return self._results.get_again()[0]
+
+    def end(self, how: Literal["kill", "dump", "close"], seconds: float) -> None:
+        if how == "close":
+            self.send("close", ())  # it exits after that
+            self._process.end(seconds, first=0)
+        else:
+            self._process.end(_DUMP_SECONDS if how == "dump" else 0.0, DUMP_SIGNAL)
+
+    def stack(self) -> str:
+        return os.pread(self._stack, _MAX_STACK_BYTES, 0).decode(errors="replace")
+
+    def _crash(self) -> Symptom | None:
+        """The pipe closes a moment before the keeper can say how the process has ended."""
+        if self._hung_up_at is None:
+            self._hung_up_at = _clock.now()
+        ending = self._process.exited.value
+        if ending is None and _clock.now() < self._hung_up_at + _EXIT_SECONDS:
+            return None
+        return Symptom("crash", f"the env's process {ending or 'hung up'}", exit=ending)

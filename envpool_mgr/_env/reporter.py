@@ -1,0 +1,176 @@
+"""Counts, logs and journals what happens to an env, for its pool or for itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+
+from envpool_mgr._core.commands import Reason
+from envpool_mgr._core.slot import Slot
+from envpool_mgr._env.episode import Episode
+from envpool_mgr._env.faults import Fault, Symptom
+from envpool_mgr._env.journal_line import incident_of
+from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._observe.counts import Counts, Histogram, Tally
+from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.log_dir import LogDir
+from envpool_mgr._observe.status import RECENT_INCIDENTS, PoolStatus, slot_status
+from envpool_mgr._pool import client
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._waiting import block
+
+logger = logging.getLogger("envpool_mgr.env")
+
+
+class Reporter(ABC):
+    def __init__(self, name: str) -> None:
+        self.name, self.tally = name, Tally()
+
+    def fault(
+        self, symptom: Symptom, operation: str, episode: Episode, claim: client.Claim | None
+    ) -> Fault:
+        assert symptom.kind is not None
+        fault = Fault(
+            kind=symptom.kind,
+            detail=symptom.detail,
+            operation=operation,
+            time=time.time(),
+            episode=episode.number,
+            step=episode.steps,
+            seed=episode.seed,
+            recent_actions=tuple(episode.actions),
+            slot=claim.slot if claim else None,
+            generation=claim.generation if claim else None,
+            endpoint=claim.endpoint if claim else None,
+        )
+        self.tally.counts.faults[fault.kind] += 1
+        self.tally.counts.episodes["fault"] += episode.is_running
+        self._send(None)
+        logger.warning("Fault in %r, episode %d: %s.", self.name, episode.number, fault)
+        return fault
+
+    def journal(self, fault: Fault, cause: Symptom, claim: client.Claim | None, stack: str) -> None:
+        holder = claim.holder if claim else None
+        self._send(incident_of(fault, cause, pool=self.name, holder=holder, stack=stack))
+
+    def warn(self, what: str) -> None:
+        logger.warning("An env of %r %s.", self.name, what)
+
+    def env_began(self, pid: int | None) -> None:  # noqa: B027  (a pool's slots are its servers)
+        """Called with None before the factory is, and with the env's process once it is built."""
+
+    def env_ended(self, reason: Reason | None) -> None:
+        """`reason` is None if no replacement is meant to follow."""
+        self._send(None)
+
+    @abstractmethod
+    def status(self, *, history: bool = False) -> PoolStatus: ...
+
+    @abstractmethod
+    async def flush(self) -> None:
+        """Waits, briefly, until all reports have arrived."""
+
+    @abstractmethod
+    def _send(self, incident: Incident | None) -> None: ...
+
+
+class PoolReporter(Reporter):
+    def __init__(self, pool: PoolInfo) -> None:
+        super().__init__(pool.name)
+        self._pool = pool
+
+    def status(self, *, history: bool = False) -> PoolStatus:
+        return block(client.status(self._pool, history))
+
+    async def flush(self) -> None:
+        await client.flush(self._pool)
+
+    def _send(self, incident: Incident | None) -> None:
+        client.report(self._pool, self.tally, incident)
+
+
+class SoloReporter(Reporter):
+    """Shows an env without a pool as a pool of one, whose instance is the env's own process."""
+
+    def __init__(self, plan: EnvPlan) -> None:
+        super().__init__(plan.name)
+        self._made_at = time.time()
+        self._log_dir = LogDir(plan.name, plan.log_dir) if plan.log_dir else None
+        self._slot = Slot(0, time.monotonic(), "stopped")
+        self._pid: int | None = None
+        self._started_at: float | None = None
+        self._recoveries = Histogram()
+        self._recent: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
+
+    def env_began(self, pid: int | None) -> None:
+        slot, now = self._slot, time.monotonic()
+        slot.enter("starting" if pid is None else "ready", now)
+        if pid is not None:
+            self._pid, self._started_at = pid, time.time()
+            slot.generation += 1
+            if slot.failed_at is not None:
+                self._recoveries.observe(now - slot.failed_at)
+                slot.failed_at = None
+
+    def env_ended(self, reason: Reason | None) -> None:
+        slot, now = self._slot, time.monotonic()
+        self._pid = self._started_at = None
+        slot.enter("stopped", now)
+        if reason is not None:
+            slot.restarts[reason] += 1
+            if reason != "recycled" and slot.failed_at is None:
+                slot.failed_at = now
+
+    def status(self, *, history: bool = False) -> PoolStatus:
+        recent = tuple(self._recent)
+        slot = slot_status(
+            self._slot,
+            time.monotonic(),
+            pid=self._pid,
+            started_at=self._started_at,
+            last_incident=(recent[-1].time, recent[-1].detail) if recent else None,
+            history=history,
+        )
+        return PoolStatus(
+            name=self.name,
+            started_at=self._made_at,
+            slots=(slot,),
+            waiters=0,
+            counts=self.tally.counts.copy(),
+            acquire_durations=Histogram(),
+            recovery_durations=self._recoveries,
+            last_failure=slot.last_failure,
+            calls_in_flight=self.tally.in_flight(),
+            incidents=recent if history else (),
+        )
+
+    async def flush(self) -> None:
+        if self._log_dir is not None:
+            self._log_dir.close()
+
+    def _send(self, incident: Incident | None) -> None:
+        if incident is not None:
+            self._slot.last_failure = incident.detail
+            self._recent.append(incident)
+            if self._log_dir is not None:
+                self._log_dir.record(incident)
+
+
+def merged(parts: Sequence[PoolStatus]) -> PoolStatus:
+    """The statuses of several envs without a pool, as that of one pool."""
+    counts, recoveries = Counts(), Histogram()
+    for part in parts:
+        counts.add(part.counts)
+        recoveries.add(part.recovery_durations)
+    return dataclasses.replace(
+        parts[0],
+        slots=tuple(dataclasses.replace(p.slots[0], slot=i) for i, p in enumerate(parts)),
+        counts=counts,
+        recovery_durations=recoveries,
+        calls_in_flight=sum(part.calls_in_flight for part in parts),
+        incidents=tuple(sorted((i for p in parts for i in p.incidents), key=lambda i: i.time)),
+    )

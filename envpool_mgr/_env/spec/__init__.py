@@ -1,0 +1,1 @@
+"""The options and the factory, checked and ready to send."""

@@ -1,0 +1,234 @@
+"""All that a holder asks of its pool. Blocking callers, asyncio and the envs' driver share it.
+
+The coroutines here belong to no event loop: `envpool_mgr._waiting` says how to run them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from envpool_mgr import _clock
+from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.fault_rules import is_connection_error, load_rule
+from envpool_mgr._core.events import InstanceId, Outcome, Preference
+from envpool_mgr._errors import InstanceLost, PoolUnavailable, printable
+from envpool_mgr._observe.counts import Tally
+from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.status import PoolStatus
+from envpool_mgr._pool import messages
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._pool.link import ANSWER_SECONDS, Link, Unreachable, link_to
+from envpool_mgr._waiting import Work, sleep
+
+T = TypeVar("T")
+
+# The pool times a request out itself, and explains why. This is for a pool that says nothing.
+_SLACK_SECONDS = 10.0
+_BRIEF_SECONDS = 2.0
+_RETRY_SECONDS = 0.1
+# A client sees its connection break a moment before the pool sees the server exit.
+_EXIT_NOTICE_SECONDS = 0.05
+
+
+class Claim:
+    """The holder's side of one lease, from the request until it is handed back.
+
+    Attributes:
+        revoked: Set, with the reason, when the pool takes the instance away.
+        reclaimed: Set when the pool asks to have it back.
+    """
+
+    endpoint: Endpoint
+    slot: int
+    generation: int
+
+    def __init__(self, link: Link, holder: str | None) -> None:
+        self.info = link.info
+        self._link = link
+        self._number = link.next_number()
+        self.revoked, self.reclaimed = link.watch(self._number)
+        label = f"{holder or threading.current_thread().name} in process {os.getpid()}"
+        self.holder = printable(label)
+        self._is_handed_back = self._has_vouched = False
+        self._deal = -1
+
+    @property
+    def instance(self) -> InstanceId:
+        return self.slot, self.generation
+
+    @property
+    def lost(self) -> str | None:
+        """Why the instance is no longer ours, or None."""
+        return self.revoked.value or self._link.lost
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether a new request would get as good a lease, at nobody's cost."""
+        return self._deal >= self._link.deal and self.lost is None
+
+    async def request(self, timeout: float, preference: Preference | None, reuses: bool) -> None:
+        message = messages.Acquire(self._number, timeout, self.holder, preference, reuses)
+        try:
+            granted = await _ask(self._link, message, timeout + _SLACK_SECONDS)
+        except BaseException:
+            self.hand_back("unused")  # a grant may be on its way
+            raise
+        self.endpoint, self.slot = granted.endpoint, granted.slot
+        self.generation, self._deal = granted.generation, granted.deal
+
+    async def just_died(self) -> bool:
+        """After its client has met an error: whether the server has died, if only a moment ago."""
+        if self.lost is None and not self.info.attached:  # nobody sees an attached one exit
+            await self.revoked.within(_EXIT_NOTICE_SECONDS)
+        return self.lost is not None
+
+    async def passes_probe(self, timeout: float | None = None) -> bool:
+        if timeout is None:
+            timeout = 2 * self.info.timeouts["probe_timeout"] + _SLACK_SECONDS
+        message = messages.Check(self._link.next_number(), self._number)
+        try:
+            return bool((await _ask(self._link, message, timeout)).value)
+        except PoolUnavailable:
+            return False
+
+    async def renew(self, worked: bool) -> bool:
+        """Between episodes: tells the pool how the last one went, and asks whether to go on."""
+        if self.info.recycles:
+            message = messages.EndEpisode(self._link.next_number(), self._number, worked)
+            with contextlib.suppress(PoolUnavailable):
+                return bool((await _ask(self._link, message, _BRIEF_SECONDS)).value)
+        elif worked and not self._has_vouched:
+            # Once is enough, unless another holder can cast doubt on the instance meanwhile.
+            self._has_vouched = self.info.capacity == 1
+            self._link.tell(messages.EndEpisode(0, self._number, worked))
+        return self.lost is None and not self.reclaimed.is_set
+
+    def vouch(self) -> None:
+        """Tells the pool that the instance has answered."""
+        self._link.tell(messages.Vouch(0, self._number))
+
+    def offer(self, is_offered: bool) -> None:
+        """While a lease is on offer, the pool reclaims it as soon as somebody has to wait."""
+        self._link.tell(messages.Offer(0, self._number, is_offered))
+
+    def is_fault(self, error: BaseException) -> bool:
+        return is_connection_error(error) or load_rule(self.info.fault_on)(error)
+
+    def hand_back(self, outcome: Outcome, detail: str = "", rest: float | None = None) -> None:
+        """Never waits. A second call does nothing."""
+        if not self._is_handed_back:
+            self._is_handed_back = True
+            self._link.unwatch(self._number)
+            detail = printable(detail[:1000])
+            self._link.tell(messages.Release(0, self._number, outcome, detail, rest))
+
+
+async def acquire(
+    info: PoolInfo,
+    timeout: float,
+    holder: str | None,
+    preference: Preference | None = None,
+    *,
+    reuses: bool = False,
+    tally: Tally | None = None,
+) -> Claim:
+    """Waits for a lease. From then on the pool hears of the `tally` by itself.
+
+    Raises `PoolUnavailable`, or `InstanceLost` if the preference rules out every instance.
+    """
+
+    async def attempt(link: Link, left: float) -> Claim:
+        if tally is not None:
+            link.track(tally)
+        claim = Claim(link, holder)
+        await claim.request(left, preference, reuses)
+        return claim
+
+    return await _patiently(info, timeout, attempt)
+
+
+async def status(info: PoolInfo, history: bool = False) -> PoolStatus:
+    async def attempt(link: Link, left: float) -> PoolStatus:
+        link.send_counts()
+        reply: messages.Status = await _ask(link, messages.GetStatus(link.next_number(), history))
+        return reply.value
+
+    return await _patiently(info, ANSWER_SECONDS, attempt)
+
+
+async def order(info: PoolInfo, slot: int, drained: bool, force: bool) -> PoolStatus:
+    """Has a slot restarted or drained. Returns the status from just before."""
+    link = link_to(info)
+    message = messages.Order(link.next_number(), slot, drained, force)
+    reply: messages.Status = await _ask(link, message)
+    return reply.value
+
+
+async def recall(info: PoolInfo, key: str) -> bytes | None:
+    """What a holder has had the pool `remember`."""
+
+    async def attempt(link: Link, left: float) -> bytes | None:
+        value: bytes | None = (await _ask(link, messages.Recall(link.next_number(), key))).value
+        return value
+
+    return await _patiently(info, info.timeouts["acquire_timeout"], attempt)
+
+
+def remember(info: PoolInfo, key: str, value: bytes) -> None:
+    """The pool keeps it for as long as a process lives that has written or read it."""
+    with contextlib.suppress(PoolUnavailable):
+        link_to(info).tell(messages.Remember(0, key, value))
+
+
+def report(info: PoolInfo, tally: Tally, incident: Incident | None = None) -> None:
+    """Sends the tally's news now, and the incident to the journal."""
+    with contextlib.suppress(PoolUnavailable):
+        link = link_to(info)
+        link.track(tally)
+        link.send_counts()
+        if incident is not None:
+            link.tell(messages.Record(0, incident))
+
+
+async def flush(info: PoolInfo) -> None:
+    """Waits briefly until the pool has heard all that was said, if it is there to hear."""
+    with contextlib.suppress(PoolUnavailable):
+        link = link_to(info)
+        link.send_counts()
+        await _ask(link, messages.Hello(link.next_number(), os.getpid(), info.node), _BRIEF_SECONDS)
+
+
+async def _ask(link: Link, message: messages.Request, timeout: float = ANSWER_SECONDS) -> Any:
+    try:
+        answered = link.submit(message)
+        await answered.within(timeout)
+    finally:
+        link.withdraw(message)
+    if (reply := answered.value) is None:
+        raise PoolUnavailable(
+            f"Pool {link.info.name!r} did not answer within {timeout:.3g} s. Its owner, "
+            f"process {link.info.owner_pid}, may be frozen."
+        )
+    if isinstance(reply, messages.Refused):
+        kind = Unreachable if reply.unreachable else PoolUnavailable
+        raise (InstanceLost if reply.exhausted else kind)(reply.message)
+    return reply
+
+
+async def _patiently(
+    info: PoolInfo, timeout: float, attempt: Callable[[Link, float], Work[T]]
+) -> T:
+    """Calls `attempt` with the time that is left, again and again while the pool may come back."""
+    deadline, left = _clock.now() + timeout, timeout
+    while True:
+        try:
+            return await attempt(link_to(info), left)
+        except Unreachable:
+            left = deadline - _clock.now() - _RETRY_SECONDS
+            if left <= 0 or not info.may_come_back:
+                raise
+        await sleep(_RETRY_SECONDS)

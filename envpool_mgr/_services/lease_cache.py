@@ -1,0 +1,132 @@
+"""The leases of one asyncio client, which its calls pass on to each other under load."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from envpool_mgr._core.events import Outcome, Preference
+from envpool_mgr._errors import PoolUnavailable
+from envpool_mgr._loop_thread import call_from_thread, on_loop
+from envpool_mgr._observe.counts import Tally
+from envpool_mgr._pool import client
+from envpool_mgr._pool.client import Claim
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._waiting import Signal, Work
+
+T = TypeVar("T")
+
+_SWEEP_SECONDS = 0.002
+_VOUCH_SECONDS = 0.1
+
+
+class CachedLease:
+    """A lease, and the attempts on the loop that must hear if it is lost."""
+
+    __slots__ = ("claim", "listeners", "may_pass_on", "vouched_at")
+
+    def __init__(self, claim: Claim, *, may_pass_on: bool) -> None:
+        self.claim = claim
+        self.may_pass_on = may_pass_on
+        self.listeners: set[Callable[[], None]] = set()
+        self.vouched_at = 0.0
+
+    def interrupt(self) -> None:
+        for listener in list(self.listeners):
+            listener()
+
+    def vouch(self) -> None:
+        """Tells the pool that a lease which is not yet going back has had an answer."""
+        if (now := time.monotonic()) > self.vouched_at + _VOUCH_SECONDS:
+            self.vouched_at = now
+            self.claim.vouch()
+
+
+class LeaseCache:
+    """Asking the pool costs about as much as a call. So a call that ends passes its lease to the
+    next one, until the pool says that others wait or that its instances have changed.
+    """
+
+    def __init__(self, info: PoolInfo) -> None:
+        self.info = info
+        self._loop = asyncio.get_running_loop()
+        self._reuses = not (info.recycles or info.single_use)  # both count leases
+        self._in_use: set[CachedLease] = set()
+        self._idle: list[CachedLease] = []
+        self._idle_since_last_sweep = 0
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._closed = Signal[Callable[[], Exception]]()
+        self.tally = Tally()
+
+    async def run(self, work: Work[T]) -> T:
+        """Runs a coroutine of the lease client. Raises `PoolUnavailable` once this is closed."""
+        return await on_loop(work, unless=self._closed)
+
+    def take_idle(self) -> CachedLease | None:
+        while self._idle:
+            lease = self._idle.pop()
+            self._idle_since_last_sweep = min(self._idle_since_last_sweep, len(self._idle))
+            if lease.claim.is_reusable:
+                self._in_use.add(lease)
+                return lease
+            lease.claim.hand_back("worked")
+        return None
+
+    async def take(self, timeout: float, preference: Preference | None = None) -> CachedLease:
+        """Raises as `client.acquire` does."""
+        self._release_idle(len(self._idle))  # or we might wait for our own
+        asking = client.acquire(
+            self.info, timeout, "a service call", preference, reuses=self._reuses, tally=self.tally
+        )
+        claim = await on_loop(asking, unless=self._closed)
+        lease = CachedLease(claim, may_pass_on=self._reuses and preference is None)
+        claim.revoked.listeners.add(lambda: call_from_thread(self._loop, lease.interrupt))
+        self._in_use.add(lease)
+        return lease
+
+    def give_back(
+        self, lease: CachedLease, outcome: Outcome, detail: str = "", rest: float | None = None
+    ) -> None:
+        """Never waits, so that cancellation cannot come between. A second call does nothing."""
+        if lease not in self._in_use:
+            return
+        self._in_use.remove(lease)
+        if outcome == "worked" and lease.may_pass_on and lease.claim.is_reusable:
+            self._idle.append(lease)
+            self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        else:
+            is_spent = self.info.single_use and outcome == "unused"
+            lease.claim.hand_back("worked" if is_spent else outcome, detail, rest)
+        if not self._in_use:
+            self._release_idle(len(self._idle))
+
+    def holds(self, lease: CachedLease) -> bool:
+        return lease in self._in_use
+
+    def refuse_if_closed(self) -> None:
+        if self._closed.value is not None:
+            raise self._closed.value()
+
+    async def close(self) -> None:
+        """Ends every wait, hands back every lease, and waits briefly until the pool has heard."""
+        message = f"This client of pool {self.info.name!r} has been closed."
+        self._closed.set(lambda: PoolUnavailable(message))
+        for lease in list(self._in_use):
+            lease.interrupt()
+            self.give_back(lease, "unused")
+        for _ in range(3):  # in so many turns of the loop, each waiter wakes and withdraws
+            await asyncio.sleep(0)
+        await on_loop(client.flush(self.info))
+
+    def _sweep(self) -> None:
+        self._release_idle(self._idle_since_last_sweep)
+        self._idle_since_last_sweep = len(self._idle)
+        self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._sweep) if self._idle else None
+
+    def _release_idle(self, oldest: int) -> None:
+        for lease in self._idle[:oldest]:
+            lease.claim.hand_back("worked")
+        del self._idle[:oldest]
+        self._idle_since_last_sweep = 0

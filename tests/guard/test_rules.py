@@ -1,0 +1,160 @@
+"""The guard's rules one by one, on a fake clock."""
+
+import threading
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable
+from envpool_mgr._env.episode import snapshot
+from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World
+
+
+def fates(**by_operation):
+    """Each operation meets its fates in turn, and then works."""
+    left = {operation: iter(words.split()) for operation, words in by_operation.items()}
+    return lambda operation: next(left.get(operation, iter(())), "ok")
+
+
+def described(fate=lambda what: "ok", **options):
+    world = World(fate, known=DESCRIPTION, **options)
+    world.run(world.failover.describe())
+    return world
+
+
+@pytest.mark.parametrize(
+    ("troubles", "envs", "outcome"),
+    [
+        ("crash", 2, "suspect"),
+        ("hang", 2, "suspect"),
+        ("disconnect", 2, "suspect"),
+        ("stalled", 2, "suspect"),
+        ("elsewhere elsewhere", 1, None),
+        ("bad_data", 1, None),
+        ("bad_data ok bad_data", 1, None),
+        ("bad_data bad_data", 2, "broken"),
+    ],
+)
+def test_what_becomes_of_the_env_and_its_lease(troubles, envs, outcome):
+    world = described(fates(step=troubles))
+    for number, trouble in enumerate(troubles.split()):
+        world.reset()
+        assert (FAULT_KEY in world.step(number)[4]) == (trouble != "ok")
+    world.reset()
+    assert (len(world.workers), world.claims[0].outcome) == (envs, outcome)
+
+
+def test_a_hung_step_returns_at_its_deadline_while_its_env_is_still_being_ended():
+    world = described(fates(step="hang", end="hang"))
+    world.reset()
+    began = world.time
+    world.at(0.5, lambda: seen.append(world.guard.is_in_call))
+    seen = []
+    assert world.step(0)[4] == {FAULT_KEY: "timeout"}
+    assert (world.time - began, world.claims[0].outcome, seen) == (pytest.approx(1), None, [True])
+
+
+@pytest.mark.parametrize(
+    ("probes", "is_bug", "is_kept"),
+    [("ok", True, True), ("hang ok", True, False), ("hang hang", False, False)],
+)
+def test_an_exception_is_a_bug_unless_the_server_fails_two_probes(probes, is_bug, is_kept):
+    world = described(fates(step="bug", probe=probes))
+    world.reset()
+    if is_bug:
+        with pytest.raises(Bug):
+            world.step(0)
+    else:
+        began = world.time
+        assert world.step(0)[4] == {FAULT_KEY: "disconnect"}
+        assert PROBE_TIMEOUT < world.time - began < PROBE_TIMEOUT + 1
+    assert world.workers[0].is_ended != is_kept
+
+
+def test_attempts_back_off_and_end_at_acquire_timeout():
+    world = described(lambda what: "disconnect" if what == "build" else "ok", acquire_timeout=600)
+    with pytest.raises(PoolUnavailable, match="acquire_timeout=600 s.*refused"):  # noqa: RUF043
+        world.reset()
+    assert 600 <= world.time < 601
+    assert 400 < len(world.workers) < 700  # a pause of a second on average
+
+
+def test_an_input_is_blamed_only_if_another_works_on_the_same_instance():
+    with pytest.raises(PoisonInput, match="seed=13"):
+        described(fates(reset="crash crash ok crash")).reset(13)
+    assert described(fates(reset="crash crash crash crash crash")).reset(13)[0][2] == 13
+
+
+@pytest.mark.parametrize("probe", ["ok", "hang"])
+def test_a_factory_that_crashes_is_hopeless_unless_its_server_is_down(probe):
+    world = World(fates(build="crash " * 5, probe=f"{probe} " * 5), acquire_timeout=100)
+    if probe == "ok":
+        with pytest.raises(ConfigError, match="3 times"):
+            world.run(world.failover.describe())
+    else:
+        world.run(world.failover.describe())
+        assert len(world.workers) == 6
+
+
+def test_no_env_is_built_for_spaces_that_another_wrapper_found_meanwhile():
+    world = World(fates(lease="slow"))
+    world.at(1, lambda: world.remember(DESCRIPTION))
+    world.run(world.failover.describe())
+    assert (world.failover.description, world.claims[0].outcome) == (DESCRIPTION, "unused")
+
+
+def test_remembered_spaces_give_way_to_the_first_env_even_in_a_fork():
+    stale = DESCRIPTION._replace(observation_space=spaces.Discrete(2))
+    parent, world = World(known=stale), World(known=stale)
+    parent.run(parent.failover.describe())
+    world.failover.inherit(parent.failover)
+    world.reset()
+    assert world.failover.description == world.known == DESCRIPTION
+    assert "expect" not in dict(world.workers[0].commands)
+    [warning] = world.reporter.warnings
+    assert "remembered Discrete(2)" in warning
+
+
+def test_past_a_thousand_early_calls_the_lease_is_kept():
+    world = described()
+    for number in range(1002):
+        world.run(world.failover.call("call_method", number, repeatable=False))
+        assert world.claims[0].is_offered == (number < 1000)
+
+
+def test_an_attribute_that_the_env_refuses_is_not_set_on_replacements():
+    world = described()
+    assert not world.run(world.failover.set_attribute("absent", 1, False))
+    assert world.failover.attributes == {}
+
+
+def test_the_budget_counts_only_the_window():
+    world = described(fates(step="elsewhere ok ok elsewhere elsewhere"), fault_window=2)
+    for number in range(5):
+        world.reset()
+        world.step(number)
+    with pytest.raises(FaultBudgetExceeded, match="2 of the last 2 episodes"):
+        world.reset()
+
+
+def test_an_env_is_recycled_once_it_holds_too_much_memory():
+    world = described(recycle_memory=2**20)
+    for world.memory in (0, 0, 2**21):
+        world.reset()
+    assert [claim.outcome for claim in world.claims] == ["worked", None]
+
+
+@pytest.mark.parametrize("reward", [np.nan, True, "1"])
+def test_a_penalty_must_be_a_finite_number(reward):
+    world = described(fates(step="crash"), penalty=lambda fault: reward)
+    world.reset()
+    with pytest.raises(ConfigError, match="penalty must return"):
+        world.step(0)
+
+
+def test_a_snapshot_outlasts_changes_and_never_fails():
+    action, lock = {"steer": np.zeros(1), "gears": [1]}, threading.Lock()
+    kept = snapshot(action)
+    action["steer"][0] = action["gears"][0] = 9
+    assert (kept, snapshot(lock)) == ({"steer": 0, "gears": [1]}, lock)

@@ -1,0 +1,178 @@
+"""Seeded storms on a fake clock. One seed replays a whole failure."""
+
+import contextlib
+import itertools
+import logging
+import random
+
+import pytest
+from gymnasium.error import ResetNeeded
+
+from envpool_mgr import FAULT_KEY, EnvPoolError
+from envpool_mgr._env.guard import TRANSITIONS, Guard
+from envpool_mgr._env.tenure import KILL_SECONDS, Tenure
+from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, Interrupted, World
+
+ANY_CALL = ["slow", "late", "hang", "crash", "disconnect", "elsewhere", "bug"]
+FATES = {
+    "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "now", "now"],
+    "reset": [*ANY_CALL, "bad_data", "misfit", "unpicklable"],
+    "lease": ["slow", "slow", "hang", "refused"],
+    "launch": ["slow"],
+    "probe": ["hang"],
+    "end": ["hang"],
+}
+
+
+class Storm:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.trouble = rng.choice([0.05, 0.2, 0.5])
+        self.world = World(
+            self.fate,
+            seed=seed,
+            pooled=rng.random() < 0.8,
+            known=rng.choice([None, None, DESCRIPTION]),
+            isolation=rng.choice(["process"] * 4 + ["none"]),
+            penalty=rng.choice([None, lambda fault: -1 if fault.kind == "crash" else None]),
+            recycle_episodes=rng.choice([None, 2]),
+            fault_budget=None,
+        )
+        self.numbers = itertools.count()
+        # The last observation that the caller got, and the calls that the first episode must see.
+        self.observation, self.early = None, []
+
+    def fate(self, what):
+        if self.rng.random() >= self.trouble * (2 if what == "probe" else 1):
+            return "ok"
+        fate = self.rng.choice(FATES.get(what, ANY_CALL))
+        is_command = what not in ("lease", "probe", "end")
+        return "slow" if fate == "hang" and is_command and not self.world.is_isolated else fate
+
+    def run(self):
+        world, rng = self.world, self.rng
+        while world.failover.description is None:
+            self.attempt(lambda **how: world.run(world.failover.describe(), **how))
+        for _ in range(rng.randrange(3)):
+            self.attempt(self.call)
+        for _ in range(30):
+            self.attempt(rng.choice([self.step] * 5 + [self.reset] * 3 + [self.call, self.other]))
+
+        self.trouble = 0
+        world.sleep(100)
+        self.reset()
+        assert FAULT_KEY not in self.step()[4], "it does not recover"
+        world.run(world.failover.close())
+        assert world.guard.state == "empty"
+        assert all(claim.outcome for claim in world.claims), "a lease is leaked"
+        assert all(worker.is_freed for worker in world.workers), "a process is leaked"
+        faults = sum(world.reporter.tally.counts.faults.values())
+        assert len(world.reporter.incidents) == faults, "the journal lacks a fault"
+
+    def attempt(self, request):
+        world, rng = self.world, self.rng
+        if world.claims and rng.random() < 0.15:
+            claim = world.claims[-1]
+            signal = rng.choice([claim.revoked, claim.reclaimed])
+            world.at(rng.choice([0, 0.05, 0.5]), lambda: signal.set("slot 0 was killed"))
+        world.sleep(rng.choice([0, 0, 0.1, 30]))
+        with contextlib.suppress(Bug, Interrupted, ResetNeeded, EnvPoolError):
+            request(interrupt_at=rng.randrange(8) if rng.random() < 0.15 else None)
+        assert world.guard.state in ("empty", "ready", "offered", "retiring")
+
+    def step(self, **how):
+        world, action, began = self.world, next(self.numbers), self.world.time
+        try:
+            observation, reward, terminated, truncated, info = step = world.step(action, **how)
+        finally:
+            # Only an exception takes a diagnosis: a probe, the end of our client, and another.
+            took = world.time - began
+            diagnosis = 0.5 + world.plan.close_timeout + KILL_SECONDS + PROBE_TIMEOUT
+            assert took <= 1.06 + diagnosis or not world.is_isolated, "a step is late"
+        if FAULT_KEY not in info:
+            assert observation[2] == action, "an answer to another step, or an invented one"
+            assert observation[0] == self.observation[0], "an episode goes on in another env"
+        else:
+            assert observation == self.observation
+            assert world.reporter.tally.counts.faults[info[FAULT_KEY]]
+            assert (reward, terminated, truncated) in ((0.0, False, True), (-1.0, True, False))
+            if info[FAULT_KEY] in ("timeout", "bad_data", "stalled") and world.is_isolated:
+                assert took <= 1.0 + 1e-9, "a step is late"
+        self.observation = observation
+        return step
+
+    def reset(self, **how):
+        world, began, is_first = self.world, self.world.time, not self.world.guard.episode.number
+        seed = self.rng.choice([None, next(self.numbers)])
+        try:
+            self.observation = world.reset(seed, **how)[0]
+        finally:
+            # The last attempt may begin just before acquire_timeout, and each of its parts is slow.
+            assert world.time - began < 20 + 2 * world.plan.import_timeout + 100, "a reset is late"
+        assert seed is None or self.observation[2] == seed
+        if is_first:
+            commands = world.workers[self.observation[0]].commands
+            seen = [args[0] for operation, args in commands if operation == "call_method"]
+            assert [call for call in seen if call in self.early] == self.early, "a call is lost"
+
+    def call(self, **how):
+        world, number = self.world, next(self.numbers)
+        is_early = not world.guard.episode.number
+        try:
+            answer = world.run(world.failover.call("call_method", number, repeatable=False), **how)
+        finally:
+            sent = [c for w in world.workers for c in w.commands if c == ("call_method", (number,))]
+            assert len(sent) <= 1, "a method is called twice"
+        assert answer == (number,)
+        in_the_way = [claim for claim in world.claims if not (claim.outcome or claim.is_offered)]
+        assert not (is_early and in_the_way), "a lease is kept before the first episode"
+        self.early += [number] * is_early
+
+    def other(self, **how):
+        failover, number = self.world.failover, next(self.numbers)
+        if (request := self.rng.choice(["get", "get", "set", "close", "drop"])) == "drop":
+            failover.drop()
+        elif request == "get":
+            assert self.world.run(failover.call("get_attr", number), **how) == (number,)
+        elif request == "set":
+            self.world.run(failover.set_attribute("x", number, self.rng.random() < 0.5), **how)
+        else:
+            self.world.run(failover.close(), **how)
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "envpool_mgr")
+
+
+def moves_in(seeds):
+    moves = set()
+    for seed in seeds:
+        storm = Storm(seed)
+        try:
+            storm.run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}, at {storm.world.time:.2f} s: {error}") from error
+        moves |= storm.world.moves
+    return moves
+
+
+def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
+    legal = {(state, to) for state, allowed in TRANSITIONS.items() for to in allowed}
+    assert moves_in(range(1000)) == legal
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "complaint"),
+    [
+        (Tenure, "attach", lambda self, claim: setattr(self, "claim", claim), "after its loss"),
+        (Tenure, "release", lambda self, *_: self.over.set(), "two leases|leaked"),
+        (Guard, "_invent_step", lambda self, _, seen: (seen, 0.0, 0, 1, {}), "an invented one"),
+        (Guard, "_set_deadline", lambda self, _: vars(self).update(_deadline=1e5), "a limit"),
+        (Guard, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|tenure"),
+    ],
+)
+def test_the_storms_notice_a_broken_guard(monkeypatch, owner, name, broken, complaint):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=complaint):
+        moves_in(range(1000))

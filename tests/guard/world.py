@@ -1,0 +1,283 @@
+"""A simulated world for a guard: a fake clock, and stand-ins for its workers and its pool.
+
+The guard, its failover, tenures and verdicts are the real ones. The stand-ins keep their own books,
+and check the promises at each thing that is asked of them.
+"""
+
+import heapq
+import itertools
+import random
+
+from gymnasium import spaces
+
+from envpool_mgr import PoolUnavailable
+from envpool_mgr._backends.process import Exit
+from envpool_mgr._env.failover import Failover
+from envpool_mgr._env.faults import Raised, Symptom
+from envpool_mgr._env.reporter import Reporter
+from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._env.spec.recipe import Description
+from envpool_mgr._env.tenure import until
+from envpool_mgr._waiting import Signal, Wait
+
+PROBE_TIMEOUT = 4
+DESCRIPTION = Description(spaces.Discrete(5), spaces.Discrete(5), {}, None)
+
+
+class Bug(Exception):
+    pass
+
+
+class Interrupted(BaseException):
+    """Ctrl-C."""
+
+
+TROUBLES = {
+    "crash": Symptom("crash", "SIGSEGV", exit=Exit(-11)),
+    "disconnect": Symptom("disconnect", "refused"),
+    "elsewhere": Symptom("disconnect", "the rubric", is_elsewhere=True),
+    "bad_data": Symptom("bad_data", "NaN"),
+    "misfit": Symptom("bad_data", "wrong shape", is_misfit=True),
+    "stalled": Symptom("stalled", "no tick"),
+    "bug": Symptom(None, "Bug", error=Bug()),
+}
+
+
+class FakeWorker:
+    """Its observations are (its number, how many it has given, the action)."""
+
+    def __init__(self, world):
+        self.world, self.pid, self.is_isolated = world, len(world.workers), world.is_isolated
+        self.is_idle, self.is_ended, self.is_freed, self.gone = True, False, False, Signal()
+        self.claim = self.answer = self.observation = None
+        self.commands, self.count = [], itertools.count()
+        world.workers.append(self)
+
+    def send(self, operation, args):
+        world = self.world
+        assert self.is_idle, "two commands at once"
+        assert not self.is_ended, "a command for an env that has been ended"
+        if self.claim is not None:
+            assert self.claim.lost is None, "a lease is used after its loss"
+            assert self.claim.outcome is None, "a lease is used after it went back"
+            assert not self.claim.is_offered, "a lease is used while it is on offer"
+        fate = world.fate(operation)
+        if fate == "unpicklable":
+            raise Bug
+        self.is_idle = False
+        self.commands.append((operation, args))
+        if fate != "hang":
+            delay = {"ok": 0.01, "now": 0.0, "slow": 0.9, "late": 1.5}.get(fate, 0.1)
+            world.at(delay, lambda: self._answer(operation, args, fate))
+
+    def send_step(self, action):
+        assert action not in self.world.sent, "a step is sent twice"
+        self.world.sent.add(action)
+        self.send("step", (action,))
+
+    def receive(self, patience=0.0, borrow=False):
+        answer, self.answer = self.answer, None
+        if answer is not None:
+            self.is_idle = isinstance(answer, tuple) or answer.kind != "crash"
+            if isinstance(answer, tuple) and len(answer) == 5:
+                self.observation = answer[0]
+        return answer
+
+    def wait(self, seconds, signal):
+        assert seconds < 10_000 or not self.is_isolated, "a wait without a limit"
+        return Wait(seconds, signal if self.is_isolated else Signal(), (self,))
+
+    def last_observation(self):
+        assert not self.is_freed
+        return self.observation
+
+    def end(self, how, seconds):
+        if how == "close":
+            assert self.claim.lost is None, "a lease is used after its loss"
+        self.is_ended = True
+        if self.world.fate("end") != "hang":
+            self.world.at(0.2, self.gone.set)
+
+    def stack(self):
+        assert not self.is_freed
+        return "a stack"
+
+    def free(self):
+        self.is_ended = self.is_freed = True
+
+    def _answer(self, operation, args, fate):
+        if fate in TROUBLES:
+            self.answer = TROUBLES[fate]
+        elif operation in ("reset", "step"):
+            ends = operation == "step" and self.world.rng.random() < 0.2
+            self.answer = (self.pid, next(self.count), args[0]), 1.0, ends, False, {}
+        elif operation == "build":
+            self.answer = (DESCRIPTION if args[-1] else None,)
+        else:
+            self.answer = (False if "absent" in args else args,)
+
+
+class FakeClaim:
+    endpoint = "endpoint"
+    holder = "env 1"
+
+    def __init__(self, world, worker):
+        self.world, self.worker, worker.claim = world, worker, self
+        self.instance = self.slot, self.generation = 0, len(world.claims)
+        self.revoked, self.reclaimed = Signal(), Signal()
+        self.outcome, self.is_offered = None, False
+        world.claims.append(self)
+
+    @property
+    def lost(self):
+        return self.revoked.value
+
+    async def just_died(self):
+        await until(self.world, self.revoked, 0.05)
+        return self.lost is not None
+
+    async def passes_probe(self, timeout=PROBE_TIMEOUT):
+        passes = self.world.fate("probe") != "hang"
+        await until(self.world, self.revoked, 0.1 if passes else timeout)
+        return passes and self.lost is None
+
+    async def renew(self, worked):
+        return self.lost is None and not self.reclaimed.is_set
+
+    def offer(self, is_offered):
+        self.is_offered = is_offered
+
+    def hand_back(self, outcome, detail):
+        assert self.outcome is None, "a lease goes back twice"
+        assert self.worker.is_ended, "the next holder would share the server with our client"
+        assert outcome != "unused" or "build" not in dict(self.worker.commands)
+        self.outcome = outcome
+
+
+class Books(Reporter):
+    def __init__(self):
+        super().__init__("sim")
+        self.incidents, self.warnings = [], []
+
+    def warn(self, what):
+        self.warnings.append(what)
+
+    def status(self, *, history=False):
+        raise NotImplementedError
+
+    async def flush(self):
+        pass
+
+    def _send(self, incident):
+        self.incidents += [incident] * (incident is not None)
+
+
+class World:
+    """A guard's `Host`, and its driver. `fate(operation)` says what becomes of each command."""
+
+    def __init__(self, fate=lambda what: "ok", *, seed=0, pooled=True, known=None, **options):
+        self.fate, self.rng, self.time, self.known = fate, random.Random(seed), 0.0, known
+        options = {"step_timeout": 1, "reset_timeout": 3, "acquire_timeout": 20, **options}
+        self.plan = EnvPlan(lambda: None, options)
+        self.plan.pool, self.is_isolated = pooled or None, self.plan.isolation == "process"
+        self.workers, self.claims, self.sent, self.moves = [], [], set(), set()
+        self.reporter, self.memory = Books(), 0
+        self._later, self._numbers, self._waits = [], itertools.count(), {}
+        self.failover = Failover(self.plan, self)
+        self.guard, enter = self.failover.guard, self.failover.guard._enter
+        self.guard._enter = lambda state: (self.moves.add((self.guard.state, state)), enter(state))
+
+    def now(self):
+        return self.time
+
+    stopwatch = now
+
+    def memory_of(self, pid):
+        return self.memory
+
+    async def load(self, deadline):
+        if self.fate("launch") == "slow":  # a warm process is waited for
+            await until(self, Signal(), 1)
+        (worker := FakeWorker(self)).send("load", ())
+        return worker, None
+
+    async def lease(self, timeout):
+        if not self.plan.pool:
+            return None
+        assert all(claim.outcome for claim in self.claims), "two leases at once"
+        fate = self.fate("lease")
+        await until(self, Signal(), {"hang": timeout, "slow": min(2, timeout)}.get(fate, 0))
+        if fate in ("hang", "refused"):
+            raise PoolUnavailable("no instance")
+        return FakeClaim(self, self.workers[-1])
+
+    async def recall(self):
+        return self.known if self.plan.pool else None
+
+    def remember(self, description):
+        self.known = description
+
+    def keep_warm(self):
+        pass
+
+    def leave_warm(self):
+        (gone := Signal()).set()
+        return [gone]
+
+    def in_background(self, work):
+        self._resume(work)
+
+    def at(self, delay, action):
+        heapq.heappush(self._later, (self.time + delay, next(self._numbers), action))
+
+    def run(self, work, *, interrupt_at=None):
+        """As a face does. Ctrl-C comes at the wait with that number."""
+        try:
+            for number in itertools.count():
+                wait = work.send(None)
+                if number == interrupt_at:
+                    raise Interrupted
+                self.sleep(wait.seconds, wait)
+        except StopIteration as ended:
+            return ended.value
+        except BaseException as error:
+            work.close()
+            self.guard.settle()
+            raise (error.error if isinstance(error, Raised) else error) from None
+
+    def step(self, action, **how):
+        async def work():
+            self.guard.begin_step(action)
+            self.sleep(0.0)
+            return self.guard.take_step(0.0, False) or await self.guard.finish_step(False)
+
+        return self.run(work(), **how)
+
+    def reset(self, seed=None, options=None, **how):
+        return self.run(self.failover.reset(seed, options), **how)
+
+    def sleep(self, seconds, wait=None):
+        end = self.time + seconds
+        while not (wait and (wait.signal.is_set or any(w.answer for w in wait.files))):
+            for work, (due, signal) in list(self._waits.items()):
+                if signal.is_set or due <= self.time:
+                    self._resume(work)
+            if wait and wait.signal.is_set:
+                return
+            due = min([end, *(due for due, _ in self._waits.values())])
+            if self._later and self._later[0][0] <= due:
+                self.time, _, action = heapq.heappop(self._later)
+                action()
+            else:
+                assert due < 1e6, "it waits for ever"
+                self.time = due
+                if due == end:
+                    return
+
+    def _resume(self, work):
+        self._waits.pop(work, None)
+        try:
+            wait = work.send(None)
+            self._waits[work] = self.time + wait.seconds, wait.signal
+        except StopIteration:
+            pass
