@@ -10,17 +10,20 @@ PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.v
 NEWEST := $(VENV)/newest-gymnasium
 # The last verifiers with the classic API has a venv of its own.
 CLASSIC := $(VENV)/classic-verifiers
-PYTEST := -m pytest -q -n 3 --dist loadfile
+# Files go to the workers in their own order, which has the slowest first.
+PYTEST := -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder
+# The tests on a fake clock, which must reach every branch of the core and the guard.
+STATES := tests/core tests/guard
 # What `make quick` runs, in about two minutes.
-QUICK := tests/core tests/backends tests/config tests/pool tests/observe tests/env
+QUICK := $(STATES) tests/backends tests/config tests/pool tests/observe tests/env
 
 .PHONY: demo sumo-demo carla-demo crystal-demo bench soak scale bench-services
-.PHONY: test test-classic test-newest quick lint proto constraints
+.PHONY: test system-packages test-states test-classic test-newest quick lint proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
 
-sumo-demo: $(VENV)/.dev
+sumo-demo: $(VENV)/.dev system-packages
 	$(BIN)/python examples/sumo_training.py
 
 carla-demo: $(VENV)/.dev
@@ -30,8 +33,15 @@ crystal-demo: $(VENV)/.dev
 	$(BIN)/python examples/crystal_relaxation/run.py
 
 test:
-	$(MAKE) -j2 lint test-classic test-newest
-	$(BIN)/python $(PYTEST)
+	$(MAKE) -j3 system-packages lint test-classic test-newest test-states
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(STATES))
+
+system-packages:
+	tests/install-system-packages
+
+test-states: $(VENV)/.dev
+	$(BIN)/coverage run -m pytest -q $(STATES)
+	$(BIN)/coverage report
 
 test-classic: $(CLASSIC)/.done
 	$(CLASSIC)/bin/python -m pytest -q tests/adapters/verifiers/test_classic.py
@@ -50,6 +60,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.headline --chart docs/headline.png
 

@@ -30,7 +30,7 @@ def rate(step, seconds):
 
 
 def race(name, ours, theirs, args, target=None):
-    rate(ours, 0.5), rate(theirs, 0.2)  # meanwhile the spare does its imports
+    rate(ours, 0.5), rate(theirs, 0.2)  # meanwhile the warm process does its imports
     rounds = []
     for number in range(args.rounds):
         order = [ours, theirs][:: -1 if number % 2 else 1]
@@ -106,7 +106,10 @@ def recovery(args):
                 own = env.reset()[1]["own_seconds"]
                 ready.append(1000 * (time.perf_counter() - returned - own))
                 late.append(1000 * (returned - started - 1.0))
-        rows = [("return after the deadline", late, 20), ("to ready, with a spare", ready, 10)]
+        rows = [
+            ("return after the deadline", late, 20),
+            ("to ready, with a warm process", ready, 10),
+        ]
         for name, times, target in rows if spares else [("to ready, without", ready, None)]:
             median = statistics.median(times)
             verdict = "" if target is None else f"  target {target}: {judge(median <= target)}"
@@ -114,7 +117,9 @@ def recovery(args):
 
 
 def growth(args):
-    print("From 4 to 40 envs. Memory is what each process has alone; keepers and the spare count")
+    print(
+        "From 4 to 40 envs. Memory is what each process has alone; keepers and the warm one count"
+    )
     with contextlib.ExitStack() as stack:
         steps, memory = {}, {}
 

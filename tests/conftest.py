@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
-from tests.support import is_alive, stub, until
+from tests.support import ROOT, is_alive, stub, until
 
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -15,11 +15,18 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 # Tests run side by side, and torch's threads spin while they wait for a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+_paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/support/startup")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
 # A shell starts its background jobs with SIGINT ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # with torch and Ray imported, each collection would take most of a second
 
 
 @pytest.fixture(autouse=True)
@@ -52,12 +59,14 @@ def cmdline(process):
 
 
 @pytest.fixture
-def make_pool(tmp_path):
+def make_pool(tmp_path, request):
     """Makes pools that probe often, by default of stub servers, and closes them."""
     pools = []
+    # A trainer's test is long, and has many servers. Probes would take a fifth of its time.
+    interval = 1.0 if "ray" in request.fixturenames else 0.1
 
     def make(backend=None, *, ready=True, **options):
-        defaults = {"probe_interval": 0.1, "backoff": 0.05, "log_dir": tmp_path / "logs"}
+        defaults = {"probe_interval": interval, "backoff": 0.05, "log_dir": tmp_path / "logs"}
         pools.append(Pool(backend or stub.backend(tmp_path), **{**defaults, **options}))
         if ready:
             pools[-1].wait_ready(60)

@@ -16,10 +16,14 @@ from tests.support import ROOT, output_of
 PAGES = sorted(
     page for where in ("*.md", "docs/*.md", "examples/*.md") for page in ROOT.glob(where)
 )
+BLOCKS = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+# A block that begins with a file's name is a file for the other blocks of its page.
+NAMED = re.compile(r"# (\w+\.py)\n")
 EXAMPLES = {
-    f"{page.stem}-{number}": source
-    for page in PAGES
-    for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+    f"{page.stem}-{number}": (page, source)
+    for page, blocks in BLOCKS.items()
+    for number, source in enumerate(blocks, 1)
+    if not NAMED.match(source)
 }
 
 
@@ -27,7 +31,10 @@ EXAMPLES = {
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(tmp_path, name):
-    output_of(tmp_path, EXAMPLES[name], timeout=280, cwd=tmp_path)
+    page, source = EXAMPLES[name]
+    for named in filter(None, map(NAMED.match, BLOCKS[page])):
+        (tmp_path / named[1]).write_text(named.string)
+    output_of(tmp_path, source, timeout=280, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

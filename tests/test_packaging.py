@@ -15,8 +15,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 SOURCES = ["envpool_mgr", "adapters", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """Both installs go into it, so that the dependencies are fetched once."""
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", folder := tmp_path_factory.mktemp("venv")],
+        check=True,
+    )
+    return folder
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
+def test_the_base_install_works_from_an_empty_folder(tmp_path, venv, source):
     env = {**os.environ, "PYTHONPATH": "", "TMPDIR": str(tmp_path)}
 
     def run(*argv, cwd=tmp_path, check=True):
@@ -24,13 +34,14 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
         assert not (check and result.returncode), result.stdout + result.stderr
         return result.stdout + result.stderr
 
-    copy, python = tmp_path / "copy", tmp_path / "venv/bin/python"
+    copy, python = tmp_path / "copy", venv / "bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
     copy.mkdir()
     for name in SOURCES:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
-    run(sys.executable, "-m", "venv", "venv")
+    run(*pip, "uninstall", "--yes", "envpool-mgr")
     if source == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", copy)
+        run(*pip, "wheel", "--no-deps", copy)
         [package] = tmp_path.glob("*.whl")
     else:
         someone = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -38,7 +49,7 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
             run("git", *command, cwd=copy)
         package = f"git+file://{copy}"
     pins = ["-c", ROOT / "constraints.txt"] if sys.version_info >= (3, 11) else []
-    run(python, "-m", "pip", "install", *pins, package)
+    run(*pip, "install", "--no-compile", *pins, package)
     shutil.rmtree(copy)
 
     if source == "wheel":
@@ -49,7 +60,7 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, source):
     for extra in ("rllib", "sumo", "sb3", "skyrl", "pettingzoo"):
         missing = run(python, "-c", f"import envpool_mgr_adapters.{extra}", check=False)
         assert f"pip install 'envpool-mgr[{extra}]'" in missing
-    [site] = tmp_path.glob("venv/lib/*/site-packages")
+    [site] = venv.glob("lib/*/site-packages")
     for shipped in (
         "envpool_mgr/py.typed",
         "envpool_mgr_adapters/py.typed",

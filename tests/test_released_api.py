@@ -16,7 +16,7 @@ NOT_CONSTRUCTED = ("Lease.__init__", "StickyServer.__init__", "StreamedReply.__i
 
 def load(root):
     loader = griffe.GriffeLoader(search_paths=[root / at for at in PACKAGES.values()])
-    packages = [loader.load(name) for name in PACKAGES]
+    packages = [loader.load(name, try_relative_path=False) for name in PACKAGES]
     loader.resolve_aliases()
     return packages
 
@@ -49,10 +49,10 @@ def test_it_notices_when_one_has(released, tmp_path):
     for folder in ("envpool_mgr", "adapters"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file, old, new in (
-        ("envpool_mgr/_env/vector.py", "autoreset_mode: Auto", "mode: Auto"),
+        ("envpool_mgr/_env/vector.py", "seed: int | Seq", "first_seed: int | Seq"),
         ("envpool_mgr/_env/group.py", "def each(", "def every("),
         ("adapters/envpool_mgr_adapters/sb3/_callback.py", "self.faults = 0", "pass"),
     ):
         (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
     found = "\n".join(breaks(released, load(tmp_path)))
-    assert [name for name in ("autoreset_mode", "each", "faults") if name not in found] == []
+    assert [name for name in ("seed", "each", "faults") if name not in found] == []

@@ -21,6 +21,7 @@ from envpool_mgr.extend import Log, Process
 CONTENDERS = {
     "defaults": "RLlib, defaults",
     "tuned": "RLlib, tuned",
+    "untuned": "envpool-mgr, a spare, defaults",
     "bare": "envpool-mgr, no spare server",
     "spare": "envpool-mgr, one spare server",
 }
@@ -81,7 +82,7 @@ def chart(runs, seconds, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    for (name, rows), colour in zip(runs.items(), ("0.6", "C1", "C9", "C0"), strict=False):
+    for (name, rows), colour in zip(runs.items(), ("0.6", "C1", "C4", "C9", "C0"), strict=False):
         steps = rows[:, 1] - np.interp(0, rows[:, 0], rows[:, 1])
         times, steps = [*rows[:, 0], seconds], [*steps, steps[-1]]
         axes.step(times, steps, where="post", color=colour, label=CONTENDERS[name])

@@ -5,10 +5,20 @@ from envpool_mgr_adapters.ray import local_ray
 from tests.support import is_alive, until
 
 
+def end_idle_daemons():
+    """Ray's log reader, autoscaler and dashboard poll all the time, and no test needs them."""
+    from ray._private import worker
+
+    node = worker._global_node
+    for name in {"log_monitor", "monitor", "dashboard"} & set(node.all_processes):
+        getattr(node, f"kill_{name}")(check_alive=False)
+
+
 @pytest.fixture(scope="module")
 def ray():
     before = set(psutil.Process().children(recursive=True))
     with local_ray(num_cpus=4):
+        end_idle_daemons()
         yield
         started = set(psutil.Process().children(recursive=True)) - before
     until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)

@@ -1,5 +1,7 @@
 """Real Eclipse SUMO."""
 
+import subprocess
+
 import pytest
 
 pytest.importorskip("traci")
@@ -8,10 +10,13 @@ from traci.exceptions import TraCIException
 
 from envpool_mgr import FAULT_KEY, ConfigError, PoolUnavailable, read_incidents
 from envpool_mgr.testing import BackendContract, FaultInjector
-from envpool_mgr_adapters.sumo import SumoServer, connect
+from envpool_mgr_adapters.sumo import SumoServer, connect, find_tool
 from examples.traffic_light import TrafficLight, write_scenario
 from tests.support import until_replaced
 from tests.support.stub import finish_episode
+
+if "not found" in subprocess.run(["ldd", find_tool()], capture_output=True, text=True).stdout:
+    pytest.skip("SUMO needs libGL and libX11", allow_module_level=True)
 
 
 @pytest.fixture(scope="module")

@@ -15,14 +15,7 @@ import pytest
 from envpool_mgr import FAULT_KEY, Attached, Command, InstanceLost, PoolUnavailable, ResilientEnv
 from tests.support import freeze, is_alive, script, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, hang, hang_with_gil, raising, segfault, stop_self
-from tests.support.stub import finish_episode
-
-
-class Steerable(stub.Client):
-    """A callable action is called with the env, before the step."""
-
-    def step(self, action):
-        return (callable(action) and action(self)) or super().step(0)
+from tests.support.stub import Steerable, finish_episode
 
 
 def server_of(observation):

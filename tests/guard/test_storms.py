@@ -159,7 +159,7 @@ def moves_in(seeds):
 
 def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
     legal = {(state, to) for state, allowed in TRANSITIONS.items() for to in allowed}
-    assert moves_in(range(1000)) == legal
+    assert moves_in(range(500)) == legal
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from envpool_mgr._rpc.channels import open_channel
 from envpool_mgr._rpc.values import read_value, write_value
 from envpool_mgr.testing import FaultInjector
 from tests.env.test_invisible import play, same
-from tests.env.test_lane import VALUES
+from tests.env.test_shared_values import VALUES
 from tests.support import ROOT, output_of, served
 
 SERVE = [sys.executable, "-m", "envpool_mgr", "serve-env"]

@@ -68,6 +68,13 @@ class Client(gym.Env):
         self.sock.close()
 
 
+class Steerable(Client):
+    """A callable action is called with the env, before the step."""
+
+    def step(self, action):
+        return (callable(action) and action(self)) or super().step(0)
+
+
 class Saboteur(Client):
     """Kills or freezes its own server at random steps. An uncut episode returns 10."""
 

@@ -10,6 +10,7 @@ from envpool_mgr_adapters.carla import (
     image_array,
     traffic_manager_port,
 )
+from examples.lane_keeping import LaneKeeping
 
 CAMERA = Sensor("sensor.camera.rgb", {"image_size_x": 48, "image_size_y": 32}, (1.5, 0, 2))
 SENSORS = {"camera": CAMERA, "hits": Sensor("sensor.other.collision")}
@@ -104,3 +105,8 @@ def old_style(endpoint):
             return self.reset(), 1.0, False, {}
 
     return Old()
+
+
+class Endless(LaneKeeping):
+    def is_terminated(self):
+        return False

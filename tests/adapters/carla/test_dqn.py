@@ -11,8 +11,8 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 
 from envpool_mgr import FAULT_KEY
 from envpool_mgr_adapters.rllib import configure
-from examples.lane_keeping import LaneKeeping
 from tests.adapters.carla.conftest import BOOT, REAL, TIMEOUTS
+from tests.adapters.carla.envs import Endless
 from tests.support import slot_of, until
 from tests.support.training import small
 
@@ -26,11 +26,6 @@ def dqn(pool):
     config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
     # One long episode, so that each fault finds the env in a step.
     return configure(config, lambda at: Endless(at, max_steps=None), pool=pool, **TIMEOUTS)
-
-
-class Endless(LaneKeeping):
-    def is_terminated(self):
-        return False
 
 
 def check(algorithm, result, faults):

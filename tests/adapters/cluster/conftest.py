@@ -2,6 +2,7 @@ import psutil
 import pytest
 
 from envpool_mgr_adapters.ray import RayPool, local_ray
+from tests.adapters.conftest import end_idle_daemons
 from tests.support import is_alive, stub, until
 
 
@@ -15,6 +16,7 @@ def ray():
 
         cluster = Cluster(shutdown_at_exit=False)
         cluster.head_node = ray._private.worker._global_node
+        end_idle_daemons()
         yield cluster
         started = set(psutil.Process().children(recursive=True)) - before
         for node in list(cluster.worker_nodes):
@@ -27,7 +29,7 @@ def make_ray_pool(ray, tmp_path):
     pools = []
 
     def make(backend=None, **options):
-        options = {"probe_interval": 0.2, "log_dir": tmp_path / "logs", **options}
+        options = {"probe_interval": 1.0, "log_dir": tmp_path / "logs", **options}
         pools.append(RayPool(backend or stub.backend(tmp_path), **options))
         return pools[-1]
 

@@ -23,18 +23,21 @@ from tests.support.training import LearnerSpy, small
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
+def add_node(cluster, **options):
+    return cluster.add_node(include_log_monitor=False, **options)
+
+
 @pytest.fixture(scope="module")
 def nodes(ray):
-    return [ray.add_node(num_cpus=1, num_gpus=2, resources={"sim": 2}) for _ in range(2)]
-
-
-class Holder:
-    def lease(self, pool):
-        self.held = pool.lease(timeout=60)
-        return os.getpid(), self.held.slot
+    return [add_node(ray, num_cpus=1, num_gpus=2, resources={"sim": 2}) for _ in range(2)]
 
 
 def holder_on(node):
+    class Holder:  # here, so that its worker need not import this file, and RLlib with it
+        def lease(self, pool):
+            self.held = pool.lease(timeout=60)
+            return os.getpid(), self.held.slot
+
     there = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
     return real_ray.remote(Holder).options(scheduling_strategy=there).remote()
 
@@ -44,39 +47,6 @@ def kill_coordinator(name="pool"):
     os.kill(real_ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
 
 
-def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
-    backend = stub.backend(tmp_path, "{gpu}", gpus=1)
-    pool = make_ray_pool(backend, size=4, num_gpus=1, resources={"sim": 1}, lease_timeout=4)
-    pool.wait_ready(200)
-    slots = pool.status().slots
-    devices = {(slot.node, psutil.Process(slot.pid).cmdline()[-1]) for slot in slots}
-    assert devices == {(node.node_id[:16], gpu) for node in nodes for gpu in "01"}
-    assert {slot.endpoint.host for slot in slots} == {real_ray.nodes()[0]["NodeManagerAddress"]}
-
-    holders = [holder_on(node) for node in reversed(nodes)]
-    (dead, first), (frozen, second) = (real_ray.get(h.lease.remote(pool)) for h in holders)
-    assert [slots[first].node, slots[second].node] == [
-        node.node_id[:16] for node in reversed(nodes)
-    ]
-    assert scrape(pool.serve_metrics())("leases") == 2
-    os.kill(dead, signal.SIGKILL)
-    freeze(frozen)
-    until(lambda: pool.status().leases == 0)
-    os.kill(frozen, signal.SIGKILL)
-    assert (slot_of(pool, first).generation, slot_of(pool, second).restarts["holder_silent"]) == (
-        1,
-        1,
-    )
-
-
-def test_a_drained_slot_gives_its_resources_back(nodes, make_ray_pool):
-    pool = make_ray_pool(resources={"sim": 1})
-    pool.wait_ready(200)
-    until(lambda: real_ray.available_resources()["sim"] == 3)
-    pool.drain(0)
-    until(lambda: real_ray.available_resources()["sim"] == 4)
-
-
 def test_a_handle_from_another_machine_works_in_a_process_without_ray(make_ray_pool, tmp_path):
     pool = make_ray_pool()
     (tmp_path / "handle").write_bytes(
@@ -84,15 +54,6 @@ def test_a_handle_from_another_machine_works_in_a_process_without_ray(make_ray_p
     )
     source = "import pickle; print(pickle.load(open('handle', 'rb')).lease(timeout=60).slot)"
     assert output_of(tmp_path, source, cwd=tmp_path) == "0\n"
-
-
-def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
-    pool = make_ray_pool(resources={"sim": 3})
-    words = "no node has sim=3 (the most on any node: sim=2)"
-    assert words in caplog.text
-    until(lambda: words in pool.status().summary)
-    with pytest.raises(PoolUnavailable, match="no node has sim=3"):
-        pool.lease(timeout=0.1)
 
 
 def test_wrong_options_and_commands_are_named(make_ray_pool):
@@ -144,10 +105,55 @@ def test_services_wait_out_a_restart_of_the_coordinator(make_ray_pool, tmp_path)
             assert client.get("/").ok
 
 
+# From here on the cluster has more nodes, and each pool starts a relay on each.
+
+
+def test_placement_nearness_and_lost_holders(nodes, make_ray_pool, tmp_path):
+    backend = stub.backend(tmp_path, "{gpu}", gpus=1)
+    pool = make_ray_pool(backend, size=4, num_gpus=1, resources={"sim": 1}, lease_timeout=4)
+    pool.wait_ready(200)
+    slots = pool.status().slots
+    devices = {(slot.node, psutil.Process(slot.pid).cmdline()[-1]) for slot in slots}
+    assert devices == {(node.node_id[:16], gpu) for node in nodes for gpu in "01"}
+    assert {slot.endpoint.host for slot in slots} == {real_ray.nodes()[0]["NodeManagerAddress"]}
+
+    holders = [holder_on(node) for node in reversed(nodes)]
+    (dead, first), (frozen, second) = (real_ray.get(h.lease.remote(pool)) for h in holders)
+    assert [slots[first].node, slots[second].node] == [
+        node.node_id[:16] for node in reversed(nodes)
+    ]
+    assert scrape(pool.serve_metrics())("leases") == 2
+    os.kill(dead, signal.SIGKILL)
+    freeze(frozen)
+    until(lambda: pool.status().leases == 0)
+    os.kill(frozen, signal.SIGKILL)
+    assert (slot_of(pool, first).generation, slot_of(pool, second).restarts["holder_silent"]) == (
+        1,
+        1,
+    )
+
+
+def test_a_drained_slot_gives_its_resources_back(nodes, make_ray_pool):
+    pool = make_ray_pool(resources={"sim": 1})
+    pool.wait_ready(200)
+    until(lambda: real_ray.available_resources()["sim"] == 3)
+    pool.drain(0)
+    until(lambda: real_ray.available_resources()["sim"] == 4)
+
+
+def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
+    pool = make_ray_pool(resources={"sim": 3})
+    words = "no node has sim=3 (the most on any node: sim=2)"
+    assert words in caplog.text
+    until(lambda: words in pool.status().summary)
+    with pytest.raises(PoolUnavailable, match="no node has sim=3"):
+        pool.lease(timeout=0.1)
+
+
 def test_ppo_goes_on_after_the_loss_of_a_node_a_runner_and_the_coordinator(
     ray, nodes, make_ray_pool, build, tmp_path
 ):
-    doomed = ray.add_node(num_cpus=0, resources={"rig": 3})
+    doomed = add_node(ray, num_cpus=0, resources={"rig": 3})
     pool = make_ray_pool(size=3, resources={"rig": 1})
     config = configure(LearnerSpy.on(small(runners=2)), stub.Client, pool=pool, step_timeout=10)
     algorithm = build(config.fault_tolerance(delay_between_env_runner_restarts_s=0))
@@ -167,7 +173,7 @@ def test_ppo_goes_on_after_the_loss_of_a_node_a_runner_and_the_coordinator(
     FaultInjector(pool).kill()
     train_until(lambda result: pool.status().restarts == 1)
 
-    heir = ray.add_node(num_cpus=0, resources={"rig": 3})
+    heir = add_node(ray, num_cpus=0, resources={"rig": 3})
     ray.remove_node(doomed, allow_graceful=False)
     train_until(lambda result: {slot.node for slot in pool.status().slots} == {heir.node_id[:16]})
 
