@@ -24,7 +24,7 @@ from benchmarks.workloads import Hanging, Workload
 from envpool_mgr import ResilientEnv, ResilientVectorEnv
 
 ROOT = Path(__file__).parents[1]
-ROUNDS, SECONDS = 21, 0.1
+ROUNDS, SECONDS = 61, 0.04
 
 
 def single(stack, factory, action, **options):
@@ -113,7 +113,7 @@ def main(commit="f0d3b32"):
         with start(ROOT) as ours, start(folder) as theirs:
             for case in CASES:
                 ratios = []
-                for number in range(ROUNDS):
+                for number in range(25 if case.startswith("recovery") else ROUNDS):
                     order = [ours, theirs][:: -1 if number % 2 else 1]
                     scores = {contender: ask(contender, case) for contender in order}
                     ratios.append(scores[ours] / scores[theirs])

@@ -77,7 +77,7 @@ class Failover:
         guard.tenure.episode_began(episode.seeds)
         episode.begin(after_fault=guard.last_fault is not earlier)
         self._early_calls.clear()
-        self._host.keep_warm()  # only now, so that no recovery waits for it
+        self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
     async def call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:

@@ -11,7 +11,7 @@ import gymnasium as gym
 from envpool_mgr._env.driver import Driver, drive, in_threads
 from envpool_mgr._env.env import ResilientEnv, check_open_files
 from envpool_mgr._env.faults import Step
-from envpool_mgr._env.process.batches import batcher_for
+from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
@@ -32,6 +32,8 @@ class EnvGroup:
         envs: The `ResilientEnv`s.
         batcher: Makes batches, which the caller owns, of one observation of each env.
     """
+
+    batcher: Batcher
 
     def __init__(
         self, factory: Factory | Sequence[Factory], num_envs: int | None, options: EnvOptions

@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from gymnasium.error import ResetNeeded
+from numpy import ndarray
 
 from envpool_mgr._env.episode import Episode, snapshot
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised, Step, Symptom
@@ -44,6 +45,7 @@ TRANSITIONS: dict[str, set[str]] = {
 _AT_REST = ("empty", "ready", "offered", "retiring")
 # The least time that a server gets to answer a probe while our client is still connected.
 _LEAST_PROBE_SECONDS = 0.5
+_MOST_SPENT_SECONDS = 0.1
 _REASONS: dict[object, Reason] = {"crash": "exited", "timeout": "unresponsive"}
 
 
@@ -114,9 +116,9 @@ class Guard:
         self._enter("resetting")
         self.tenure.has_had_reset = True
         self._send("reset", (seed, options), self._plan.reset_timeout)
-        step: Any = await self._conclude("reset", has_input=has_input)
+        step = await self._conclude("reset", has_input=has_input)
         self._enter("ready")
-        return step  # type: ignore[no-any-return]
+        return step
 
     async def try_reset(self, seed: int | None) -> None:
         """A reset of our own. The env may well refuse it, for lack of the user's options."""
@@ -135,33 +137,44 @@ class Guard:
         self._enter("ready")
         return result
 
+    # These two are the healthy step, which takes microseconds. So they spare every call.
+
     def begin_step(self, action: Any) -> None:
         """Lets the step run. Follow it with `take_step`, and if that gives None, `finish_step`."""
-        if self.episode.is_running:
-            self.episode.actions.append(snapshot(action))
-            self._enter("stepping")
-            self._began, self._timeout = self._stopwatch(), self._plan.step_timeout
-            self._deadline = self._now() + self._timeout
-            if self.tenure.revoked.is_set:
+        episode = self.episode
+        if episode.is_running:
+            episode.actions.append(action.copy() if type(action) is ndarray else snapshot(action))
+            self.state, self._began, tenure = "stepping", self._stopwatch(), self.tenure
+            if tenure.revoked.is_set:
                 self._early = self._lost()
             else:
-                self.tenure.worker.send_step(action)
+                tenure.worker.send_step(action)
 
     def take_step(self, patience: float, borrow: bool) -> Step | None:
-        """The healthy step's short cut: the step, if it has worked within `patience` seconds."""
-        if self.state != "stepping" or self._early is not None:
+        """The step, if it has worked within `patience` seconds."""
+        if self.state != "stepping":
             return None
-        answer = self.tenure.worker.receive(patience, borrow)
-        if type(answer) is tuple:
-            return self._count_step(answer)
-        self._early = answer
-        return None
+        step = self._early or self.tenure.worker.receive(patience, borrow)
+        if type(step) is not tuple:
+            self._early = step
+            return None
+        self.state, self._early = "ready", None
+        self._step_durations.observe(self._stopwatch() - self._began)
+        self._counts.steps += 1
+        self.episode.steps += 1
+        if step[2] or step[3]:
+            self._counts.episodes["terminated" if step[2] else "truncated"] += 1
+        return step
 
     async def finish_step(self, borrow: bool) -> Step:
         """Never raises for a fault."""
         if self.state == "stepping":
+            # The stopwatch runs on while the job is stopped, so only a short time is believed.
+            spent = min(self._stopwatch() - self._began, _MOST_SPENT_SECONDS)
+            self._set_deadline(self._plan.step_timeout, spent)
             try:
-                return self._count_step(await self._conclude("step", borrow=borrow))
+                self._early = await self._conclude("step", borrow=borrow)
+                return cast(Step, self.take_step(0.0, borrow))
             except Faulted:
                 self._step_durations.observe(self._stopwatch() - self._began)
         cut_by, self.episode.cut_by = self.episode.cut_by, None
@@ -217,8 +230,8 @@ class Guard:
         assert state in TRANSITIONS[self.state], f"from {self.state} to {state}"
         self.state = state
 
-    def _set_deadline(self, timeout: float) -> None:
-        self._timeout, self._deadline = timeout, self._now() + timeout
+    def _set_deadline(self, timeout: float, spent: float = 0.0) -> None:
+        self._timeout, self._deadline = timeout, self._now() + timeout - spent
 
     def _send(self, operation: str, args: tuple[Any, ...], timeout: float) -> None:
         self._set_deadline(timeout)
@@ -319,15 +332,6 @@ class Guard:
     async def _await_retired(self) -> None:
         for over in self._retired:
             await until(self._host, over, self._plan.close_timeout + KILL_SECONDS)
-
-    def _count_step(self, step: Any) -> Step:
-        self._enter("ready")
-        self._step_durations.observe(self._stopwatch() - self._began)
-        self._counts.steps += 1
-        self.episode.steps += 1
-        if step[2] or step[3]:
-            self._counts.episodes["terminated" if step[2] else "truncated"] += 1
-        return step  # type: ignore[no-any-return]
 
     def _invent_step(self, fault: Fault, observation: Any) -> Step:
         info = {FAULT_KEY: fault.kind}

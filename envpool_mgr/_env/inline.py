@@ -11,9 +11,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from envpool_mgr._env.child.inner import InnerEnv
 from envpool_mgr._env.process.worker import Answer
 from envpool_mgr._waiting import Signal, Wait
+
+_copy_array = functools.partial(np.ndarray.copy, order="K")
 
 
 class InlineWorker:
@@ -30,7 +34,7 @@ class InlineWorker:
         self.is_idle, self._operation, self._args = False, operation, args
 
     def send_step(self, action: Any) -> None:
-        self.send("step", (action,))
+        self.is_idle, self._operation, self._args = False, "step", (action,)
 
     def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
         answer = self._run()
@@ -67,12 +71,15 @@ class InlineWorker:
             raise
         except BaseException as error:
             return inner.symptom_of(error)
-        if operation not in ("reset", "step"):
+        if operation not in ("step", "reset"):
             return (result,)
         if (recall := inner.observation_recall()) is not None:
             self.last_observation = recall
             return tuple(result)
-        self.last_observation = functools.partial(copy.deepcopy, copy.deepcopy(result[0]))
+        observation = result[0]
+        is_plain = type(observation) is np.ndarray and not observation.dtype.hasobject
+        duplicate = _copy_array if is_plain else copy.deepcopy
+        self.last_observation = functools.partial(duplicate, duplicate(observation))
         return self.last_observation(), *result[1:4], copy.copy(result[4])
 
 
@@ -81,18 +88,26 @@ class ThreadWorker(InlineWorker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._jobs = queue.SimpleQueue[Signal[Answer | BaseException] | None]()
+        self._jobs = queue.SimpleQueue[Signal[None] | None]()
+        self._answers = queue.SimpleQueue[Answer | BaseException]()
         threading.Thread(target=self._serve, name="envpool-env", daemon=True).start()
 
     def send(self, operation: str, args: tuple[Any, ...]) -> None:
         super().send(operation, args)
-        self._answered = Signal[Answer | BaseException]()
+        self._answered: Signal[None] = Signal()
         self._jobs.put(self._answered)
 
+    def send_step(self, action: Any) -> None:
+        self.send("step", (action,))
+
     def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
-        if isinstance(answer := self._answered.value, BaseException):
+        try:
+            answer = self._answers.get(timeout=patience)
+        except queue.Empty:
+            return None
+        if isinstance(answer, BaseException):
             raise answer
-        self.is_idle = answer is not None
+        self.is_idle = True
         return answer
 
     def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
@@ -105,6 +120,7 @@ class ThreadWorker(InlineWorker):
     def _serve(self) -> None:
         while (answered := self._jobs.get()) is not None:
             try:
-                answered.set(self._run())
+                self._answers.put(self._run())
             except BaseException as error:
-                answered.set(error)
+                self._answers.put(error)
+            answered.set()

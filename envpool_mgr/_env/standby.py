@@ -13,8 +13,9 @@ from envpool_mgr import _clock
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.process.worker import Answer, ProcessWorker, Worker
 from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._env.tenure import KILL_SECONDS
 from envpool_mgr._forks import after_fork
-from envpool_mgr._waiting import Signal, Wait
+from envpool_mgr._waiting import Signal, Wait, block
 
 # A warm process that is not ready by then may be frozen, and a fresh one is started beside it.
 _HEAD_START_SECONDS = 1.0
@@ -68,6 +69,8 @@ class WarmProcesses:
         self._plan, self._backend_rule = plan, backend_rule
         self._waiting: deque[tuple[ProcessWorker, object]] = deque()
         self._refilling = threading.Lock()
+        self._refilled = Signal[None]()
+        self._refilled.set()
         self.users: set[int] = set()
 
     def take(self) -> ProcessWorker | None:
@@ -80,13 +83,30 @@ class WarmProcesses:
         return None
 
     def refill(self) -> None:
-        with self._refilling, contextlib.suppress(OSError):  # a run can do without
-            while len(self._waiting) < self._plan.warm_spares:
-                self._waiting.append((launch(self._plan, self._backend_rule), _surroundings()))
+        """A launch takes milliseconds, which a thread saves the caller."""
+        if len(self._waiting) < self._plan.warm_spares and self._refilling.acquire(blocking=False):
+            self._refilled = Signal[None]()
+            threading.Thread(target=self._launch, name="envpool-warm", daemon=True).start()
 
     def leave(self, user: int) -> list[Signal[None]]:
-        """Returns the `gone` of each that it ends. It takes no lock, so the collector may call."""
+        """Returns signals that are set when all is gone. It takes no lock, for the collector."""
         self.users.discard(user)
+        return [] if self.users else [*self._end_all(), self._refilled]
+
+    def _launch(self) -> None:
+        refilled = self._refilled
+        try:
+            with contextlib.suppress(OSError):  # a run can do without
+                while self.users and len(self._waiting) < self._plan.warm_spares:
+                    surroundings = _surroundings()
+                    self._waiting.append((launch(self._plan, self._backend_rule), surroundings))
+        finally:
+            self._refilling.release()
+            for gone in self._end_all():  # the last user may have left meanwhile
+                block(gone.within(KILL_SECONDS))
+            refilled.set()
+
+    def _end_all(self) -> list[Signal[None]]:
         ended = []
         with contextlib.suppress(IndexError):
             while not self.users:

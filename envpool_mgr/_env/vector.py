@@ -39,6 +39,10 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         options: Those of `ResilientEnv`. They hold for each env.
     """
 
+    single_observation_space: gym.Space[Any]
+    single_action_space: gym.Space[Any]
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
     closed = True  # until there is something to close
 
     def __init__(
@@ -114,8 +118,9 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         if self._ended and mode is AutoresetMode.SAME_STEP:
             infos = self._reset_ended(own_infos, draft)
         elif any(own_infos):
+            add_info = super()._add_info  # ours is needed only for the dicts inside
             for index, info in enumerate(own_infos):
-                infos = self._add_info(infos, info, index)
+                infos = add_info(infos, info, index)
         return (
             self._group.batcher.end(draft),
             _as_row(rewards, float),
@@ -173,10 +178,11 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
 
     def _describe(self) -> None:
         first = self._group.envs[0]
-        for name in ("observation_space", "action_space"):
-            if (space := getattr(first, name)) is not getattr(self, f"single_{name}", None):
-                setattr(self, f"single_{name}", space)
-                setattr(self, name, batch_space(space, self.num_envs))
+        if first.observation_space is not getattr(self, "single_observation_space", None):
+            self.single_observation_space = first.observation_space
+            self.single_action_space = first.action_space
+            self.observation_space = batch_space(first.observation_space, self.num_envs)
+            self.action_space = batch_space(first.action_space, self.num_envs)
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
 

@@ -22,10 +22,8 @@ from envpool_mgr._verbs import CallOptions, HttpVerbs
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_AsyncVerbs = HttpVerbs[Coroutine[Any, Any, Reply]]
 
-
-class ServicePool(_AsyncVerbs):
+class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
     """Sends HTTP requests to a pool's least loaded instance, and fails over where that is safe.
 
     Use it on one event loop at a time. A pickled copy is a new client of the same pool.
@@ -131,7 +129,7 @@ class ServicePool(_AsyncVerbs):
         return dispatcher
 
 
-class StickyServer(_AsyncVerbs):
+class StickyServer(HttpVerbs[Coroutine[Any, Any, Reply]]):
     """One instance, from `ServicePool.sticky`. After one `InstanceLost`, every call raises it."""
 
     def __init__(self, dispatcher: Dispatcher, lease: CachedLease) -> None:

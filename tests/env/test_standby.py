@@ -1,5 +1,7 @@
 """The process that stands by."""
 
+import threading
+
 import psutil
 import pytest
 
@@ -67,8 +69,14 @@ def test_wrappers_with_one_factory_share_it_until_the_last_closes(make_env, fact
 @pytest.mark.parametrize("warm_spares", [0, 1, 2])
 def test_the_option_says_how_many_stand_by(make_env, warm_spares):
     before = set(psutil.Process().children())
-    make_env(Puppet, warm_spares=warm_spares).reset()
+    env = make_env(Puppet, warm_spares=warm_spares)
+    env.reset()
+    until(lambda: "envpool-warm" not in [thread.name for thread in threading.enumerate()])
     assert len(set(psutil.Process().children()) - before) == 1 + warm_spares
+    env.close()
+    env.reset()
+    env.close()  # while they are still being launched
+    assert set(psutil.Process().children()) == before
 
 
 def test_one_that_freezes_while_it_imports_holds_up_no_reset(make_env, factory, tmp_path):

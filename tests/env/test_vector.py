@@ -291,7 +291,7 @@ def test_an_info_that_contains_itself_arrives(make_envs):
     envs = make_envs(Puppet, num_envs=2, warm_spares=0)
     envs.reset()
     info = envs.step(acts(looped, looped))[4]
-    assert (list(info["speed"]), info["h"][1]["h"]["speed"]) == ([3, 3], 3)
+    assert (list(info["speed"]), info["h"]["h"][1]["speed"]) == ([3, 3], 3)
 
 
 def test_too_few_open_files_are_named_with_a_limit_that_will_do(tmp_path):

@@ -168,7 +168,7 @@ def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
         (Tenure, "attach", lambda self, claim: setattr(self, "claim", claim), "after its loss"),
         (Tenure, "release", lambda self, *_: self.over.set(), "two leases|leaked"),
         (Guard, "_invent_step", lambda self, _, seen: (seen, 0.0, 0, 1, {}), "an invented one"),
-        (Guard, "_set_deadline", lambda self, _: vars(self).update(_deadline=1e5), "a limit"),
+        (Guard, "_set_deadline", lambda self, *_: vars(self).update(_deadline=1e5), "a limit"),
         (Guard, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|tenure"),
     ],
 )

@@ -14,6 +14,7 @@ from envpool_mgr import PoolUnavailable
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.failover import Failover
 from envpool_mgr._env.faults import Raised, Symptom
+from envpool_mgr._env.guard import TRANSITIONS, Guard
 from envpool_mgr._env.reporter import Reporter
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
@@ -154,6 +155,14 @@ class FakeClaim:
         self.outcome = outcome
 
 
+class WatchedGuard(Guard):
+    def __setattr__(self, name, value):
+        if name == "state":
+            assert value in TRANSITIONS[self.state], f"from {self.state} to {value}"
+            self.moves.add((self.state, value))
+        super().__setattr__(name, value)
+
+
 class Books(Reporter):
     def __init__(self):
         super().__init__("sim")
@@ -184,8 +193,8 @@ class World:
         self.reporter, self.memory = Books(), 0
         self._later, self._numbers, self._waits = [], itertools.count(), {}
         self.failover = Failover(self.plan, self)
-        self.guard, enter = self.failover.guard, self.failover.guard._enter
-        self.guard._enter = lambda state: (self.moves.add((self.guard.state, state)), enter(state))
+        self.guard = self.failover.guard
+        self.guard.__class__, self.guard.moves = WatchedGuard, self.moves
 
     def now(self):
         return self.time
