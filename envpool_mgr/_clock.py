@@ -8,6 +8,7 @@ that it was stopped, short of a signal handler, so a thread ticks and a gap betw
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from time import monotonic
@@ -25,7 +26,10 @@ def now() -> float:
     """Seconds for which this process has been able to run, from an arbitrary start."""
     ticked_at, stopped = _last_tick or _start()
     real = monotonic()
-    return (real if real < ticked_at + _LONGEST_GAP else ticked_at + _LONGEST_GAP) - stopped
+    # While the interpreter exits no thread runs, and a destructor's waits must still end.
+    if real < ticked_at + _LONGEST_GAP or sys.is_finalizing():
+        return real - stopped
+    return ticked_at + _LONGEST_GAP - stopped
 
 
 def stopped_seconds() -> float:

@@ -49,11 +49,14 @@ class Failover:
         self._is_hearsay = False
         # Methods called before the first episode, which it must see even if their env is gone.
         self._early_calls: list[tuple[str, tuple[Any, ...]]] = []
+        # The attributes as the first of those calls found them. Later ones are among the calls.
+        self._early_attributes: dict[str, Any] = {}
 
     def inherit(self, parents: Failover) -> None:
         """In a forked child, takes over what the wrapper has been told."""
         self.description, self._is_hearsay = parents.description, parents._is_hearsay
         self.attributes, self._early_calls = parents.attributes, parents._early_calls
+        self._early_attributes = parents._early_attributes
 
     async def describe(self) -> None:
         """Finds the description. It builds an env only if nobody knows it."""
@@ -96,6 +99,8 @@ class Failover:
         guard.withdraw_offer()
         is_change = operation == "call_method" or (operation == "set_attr" and self._early_calls)
         early = [(operation, snapshot(args))] if is_change and not guard.episode.number else []
+        if early and not self._early_calls:
+            self._early_attributes = dict(self.attributes)
         try:
             results = await self._retry(operation, attempt)
             if not results and repeatable:
@@ -173,7 +178,8 @@ class Failover:
         await guard.lease(deadline)
         if self.description is None and await self._recall():
             return  # another wrapper found out while we waited
-        if (built := await guard.build(self.attributes, describe=self.built is None)) is not None:
+        attributes = self._early_attributes if self._early_calls else self.attributes
+        if (built := await guard.build(attributes, describe=self.built is None)) is not None:
             self._meet(built)
         try:
             for operation, args in self._early_calls:

@@ -113,6 +113,13 @@ class ThreadWorker(InlineWorker):
     def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
         return Wait(seconds, self._answered)
 
+    def end(self, how: str, seconds: float) -> None:
+        if self.is_idle:
+            self._operation, self._args = "close", ()
+            self._jobs.put(self.gone)
+        else:
+            super().end(how, seconds)
+
     def free(self) -> None:
         super().free()
         self._jobs.put(None)

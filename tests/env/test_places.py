@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,3 +144,23 @@ def test_a_fork_runs_no_destructor_of_an_env_in_the_parent(make_env):
     fork.start()
     fork.join()
     assert os.path.exists(folder)
+
+
+def test_a_destructor_may_close_it_while_the_interpreter_exits(make_pool, tmp_path):
+    source = """
+        import os, pickle
+        from envpool_mgr import ResilientEnv
+        from tests.support import stub
+
+        class Trainer:
+            def __del__(self, write=os.write):
+                self.env.close()
+                write(1, b"closed")
+
+        pool = pickle.load(open("pool", "rb"))
+        trainer = Trainer()
+        trainer.env = ResilientEnv(stub.Client, pool=pool, isolation="none")
+        trainer.env.reset()
+    """
+    (tmp_path / "pool").write_bytes(pickle.dumps(make_pool()))
+    assert output_of(tmp_path, source, cwd=tmp_path) == "closed"

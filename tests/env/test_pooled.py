@@ -190,6 +190,7 @@ def test_closing_the_pool_ends_a_step_that_hangs(make_pool, make_env):
     env.reset()
     with ThreadPoolExecutor() as threads:
         step = threads.submit(env.step, hang)
+        until(lambda: pool.status().calls_in_flight)
         pool.close()
         assert step.result(30)[3]
     with pytest.raises(PoolUnavailable):
@@ -290,11 +291,11 @@ def test_a_client_that_aborts_in_an_outage_is_no_broken_factory(make_pool, make_
 
 
 def test_recycling_the_env_does_not_make_seeded_runs_differ(make_env):
-    def run():
-        env = make_env(Puppet, recycle_episodes=50, isolation="none")
+    def run(limit=50):
+        env = make_env(Puppet, recycle_episodes=limit, isolation="none")
         return [env.reset(seed=None if episode else 1)[0][1] for episode in range(160)]
 
-    assert run() == run() == run()
+    assert run() == run() == run() != run(limit=None)
 
 
 class Goals(stub.Client):

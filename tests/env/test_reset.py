@@ -124,6 +124,7 @@ def test_a_process_that_died_between_episodes_costs_none(make_env):
     os.kill(env.reset()[1]["pid"], signal.SIGKILL)
     env.reset()
     assert env.step(0)[1] == 1
+    assert (env.last_fault.kind, env.last_fault.operation) == ("crash", "reset")
 
 
 @pytest.mark.parametrize(

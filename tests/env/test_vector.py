@@ -237,10 +237,17 @@ def test_without_isolation_each_env_stays_on_one_thread(make_envs):
             assert threading.get_ident() == self.home
             return super().observe()
 
+        def close(self):
+            closed_at_home.append(threading.get_ident() == self.home)
+
+    closed_at_home = []
     envs = make_envs(Tied, isolation="none")
     envs.reset()
     envs.reset(options={"reset_mask": np.array([False, True, True])})
     assert sum(envs.step(acts(0, 0, 0))[2].sum() for _ in range(12)) == 6
+    envs.step(acts(0, raising(ConnectionResetError()), 0))
+    envs.close()
+    assert closed_at_home == [True] * 3
 
 
 @pytest.mark.parametrize("factory", [Puppet, [Puppet, lambda: Puppet("a"), lambda: Puppet("b")]])

@@ -116,6 +116,17 @@ def test_remembered_spaces_give_way_to_the_first_env_even_in_a_fork():
     assert "remembered Discrete(2)" in warning
 
 
+def test_early_calls_are_made_again_with_the_attributes_that_they_first_saw():
+    world = described(fates(reset="crash"))
+    world.run(world.failover.set_attribute("level", 1, True))
+    world.run(world.failover.call("call_method", "load", repeatable=False))
+    world.run(world.failover.set_attribute("level", 2, True))
+    world.reset()
+    (_, built), *later = world.workers[-1].commands[-4:-1]
+    assert built[2] == {"level": 1}
+    assert later == [("call_method", ("load",)), ("set_attr", ("level", 2, True))]
+
+
 def test_past_a_thousand_early_calls_the_lease_is_kept():
     world = described()
     for number in range(1002):
