@@ -117,11 +117,11 @@ def holder(pool, folder, seed, pipe):
 
 
 def footprint(pool, holders):
-    """The least of several looks, since probes come and go."""
+    """The least of several looks, since probes come and go. Warm processes get time to start."""
     pool.wait_ready(120)
     lasting = [psutil.Process(), *(psutil.Process(holder.pid) for holder in holders)]
     looks = []
-    for _ in range(20):
+    for _ in range(60):
         time.sleep(0.05)
         looks.append(
             {
@@ -131,7 +131,7 @@ def footprint(pool, holders):
                 "processes": len(lasting[0].children(recursive=True)),
             }
         )
-    return {name: min(look[name] for look in looks) for name in looks[0]}
+    return {name: min(look[name] for look in looks[-20:]) for name in looks[0]}
 
 
 def main():
