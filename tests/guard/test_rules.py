@@ -127,6 +127,14 @@ def test_early_calls_are_made_again_with_the_attributes_that_they_first_saw():
     assert later == [("call_method", ("load",)), ("set_attr", ("level", 2, True))]
 
 
+def test_a_lease_that_is_asked_back_during_an_early_call_goes_back_after_it():
+    world = described(fates(call_method="slow"))
+    world.at(0.5, lambda: world.claims[0].reclaimed.set())
+    world.run(world.failover.call("call_method", "load", repeatable=False))
+    world.sleep(1)
+    assert world.claims[0].outcome == "worked"
+
+
 def test_past_a_thousand_early_calls_the_lease_is_kept():
     world = described()
     for number in range(1002):
