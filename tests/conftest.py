@@ -18,15 +18,18 @@ os.environ["OMP_NUM_THREADS"] = "1"
 _paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/support/startup")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
-# A shell starts its background jobs with SIGINT ignored.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
     gc.freeze()  # with torch and Ray imported, each collection would take most of a second
+
+
+@pytest.fixture(autouse=True)
+def ordinary_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and Tune leaves its own handler."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
