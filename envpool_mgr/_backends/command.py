@@ -13,7 +13,7 @@ from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.ports import PortGroup, foreign_port
 from envpool_mgr._backends.probes import as_probe
-from envpool_mgr._backends.process import Process, is_frozen
+from envpool_mgr._backends.process import Process, stays_frozen
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import count, optional
 
@@ -112,7 +112,7 @@ class Command(Backend):
 
     def probe(self, instance: Instance, timeout: float) -> None:
         assert isinstance(instance, _Launched)
-        if is_frozen(instance.process.pid):
+        if stays_frozen(instance.process.pid):
             raise ConnectionError(f"process {instance.pid} is frozen")
         # Before, so that we leave a stranger alone; after, in case it was a stranger who answered.
         self._refuse_strangers(instance)

@@ -17,11 +17,12 @@ import psutil
 
 from envpool_mgr._backends import keeper
 from envpool_mgr._forks import no_forks, private_pair
-from envpool_mgr._waiting import Signal, block
+from envpool_mgr._waiting import Signal, block, sleep
 
 _KEEPER_START_SECONDS = 60.0
 _KILL_SECONDS = 10.0
 _TAIL_LINES = 20
+_THAW_SECONDS = 0.25
 # The process has gone, or this one has no descriptor left to look with.
 _UNKNOWABLE = (psutil.Error, OSError)
 
@@ -216,3 +217,11 @@ def is_frozen(pid: int) -> bool:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except _UNKNOWABLE:
         return False
+
+
+def stays_frozen(pid: int) -> bool:
+    """A scheduler stops and continues a job one process at a time, so one look is not enough."""
+    if not is_frozen(pid):
+        return False
+    block(sleep(_THAW_SECONDS))
+    return is_frozen(pid)

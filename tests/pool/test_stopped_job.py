@@ -46,6 +46,12 @@ CALLS = """
 """
 
 
+def send(number, processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 @pytest.mark.parametrize(
     ("source", "note"), [(ENVS, "started"), (CALLS, "runs")], ids=["env", "call"]
 )
@@ -53,11 +59,11 @@ def test_time_in_which_the_job_was_stopped_counts_against_nobody(tmp_path, sourc
     with script(tmp_path, source, cwd=tmp_path) as process:
         noted_lines(tmp_path / note, 2)
         job = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        for number in (signal.SIGSTOP, signal.SIGCONT):
-            for member in job:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.send_signal(number)
-            if number == signal.SIGSTOP:
-                time.sleep(3)  # the stop itself, and no wait for something to happen
+        # The owner is the last to stop and the first to go on, so it sees its servers frozen.
+        send(signal.SIGSTOP, reversed(job))
+        time.sleep(3)  # the stop itself, and no wait for something to happen
+        send(signal.SIGCONT, job[:1])
+        time.sleep(0.06)  # a scheduler that takes longer than probe_interval
+        send(signal.SIGCONT, job[1:])
         (tmp_path / "continued").touch()
         assert process.communicate(timeout=60)[0] == "0 0\n"
