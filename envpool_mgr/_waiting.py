@@ -37,10 +37,10 @@ class Signal(Generic[T]):
             for listener in self.listeners.copy():
                 listener()
 
-    async def within(self, seconds: float) -> bool:
-        """Waits until it is set, or for that long on our own clock. Returns whether it is set."""
-        deadline = _clock.now() + seconds
-        while not self.is_set and (left := deadline - _clock.now()) > 0:
+    async def within(self, seconds: float, now: Callable[[], float] = _clock.now) -> bool:
+        """Waits until it is set, or for that long. Returns whether it is set."""
+        deadline = now() + seconds
+        while not self.is_set and (left := deadline - now()) > 0:
             await Wait(left, self)
         return self.is_set
 

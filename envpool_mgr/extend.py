@@ -16,7 +16,7 @@ from envpool_mgr._doctor.machine import reach as check_reach
 from envpool_mgr._env.group import EnvGroup
 from envpool_mgr._env.multi_agent import GuardedAgents
 from envpool_mgr._env.process.portable import dump_error, load_error
-from envpool_mgr._env.spec.deadlines import Deadlines, current_deadlines
+from envpool_mgr._env.spec.building import Deadlines, current_deadlines
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import describe_error

@@ -57,7 +57,7 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, venv, source):
         walk_through(tmp_path / "empty", python, PYTHONPATH="")
     else:
         assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")
-    for extra in ("rllib", "sumo", "sb3", "skyrl", "pettingzoo"):
+    for extra in ("rllib", "sumo", "sb3", "skyrl", "pettingzoo", "torchrl"):
         missing = run(python, "-c", f"import envpool_mgr_adapters.{extra}", check=False)
         assert f"pip install 'envpool-mgr[{extra}]'" in missing
     [site] = venv.glob("lib/*/site-packages")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -65,11 +66,20 @@ def as_predicate(rule: Any) -> Callable[[BaseException], bool]:
     if isinstance(kinds, tuple | list | set | frozenset):
         if all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             named = tuple(kinds)
-            return lambda error: isinstance(error, named)
+            return functools.partial(_is_named, named)
     elif callable(rule) and accepts(rule, 1):
         return lambda error: bool(rule(error))
     raise ConfigError(
         f"fault_on must be exception types, or a function of the exception; got {rule!r}."
+    )
+
+
+def _is_named(kinds: tuple[type[BaseException], ...], error: BaseException) -> bool:
+    """As `isinstance`, but also for a served env's exception, of which only the name arrives."""
+    served = getattr(error, "served_type", None)
+    return isinstance(error, kinds) or any(
+        kind.__name__ == served or (served and _is_named(tuple(kind.__subclasses__()), error))
+        for kind in kinds
     )
 
 

@@ -174,14 +174,14 @@ def last_lines(output: bytes) -> str:
     return "\n".join(output.decode(errors="replace").strip().splitlines()[-_TAIL_LINES:])
 
 
-def read_tail(path: Path) -> str:
+def read_end(path: Path, size: int) -> bytes:
     """The end of a log, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - keeper.TAIL_BYTES))
-            return last_lines(file.read(keeper.TAIL_BYTES))
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return file.read(size)
     except OSError:
-        return ""
+        return b""
 
 
 def process_tree(pid: int) -> list[psutil.Process]:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,10 @@ from envpool_mgr._references import resolve
 
 PoolOption = Annotated[str | None, typer.Option(help="The pool's name, if there are several.")]
 ConfigOption = Annotated[Path | None, typer.Option(help="A pool.toml, whose pool it starts.")]
+FaultOnOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE:EXCEPTION", help="An exception that is a fault. Repeatable."),
+]
 
 
 def served_names() -> list[str]:
@@ -71,3 +75,12 @@ def chosen_factory(env: str | None, pool: Pool | None) -> Factory:
     if env is None:
         raise ConfigError("Name an ENV, or a pool of gRPC servers with --config.")
     return env
+
+
+def chosen_faults(references: list[str] | None) -> tuple[type[BaseException], ...]:
+    """The `fault_on` for exceptions that are named. Call `chosen_factory` first."""
+    kinds: list[Any] = [resolve("--fault-on", reference) for reference in references or ()]
+    for reference, kind in zip(references or (), kinds, strict=True):
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise ConfigError(f"--fault-on must name an exception class; got {reference!r}.")
+    return tuple(kinds)

@@ -1,6 +1,9 @@
 """`envpool-mgr drill`."""
 
+import contextlib
+import itertools
 import logging
+import random
 import statistics
 import threading
 import time
@@ -9,18 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from envpool_mgr._cli.choosing import ConfigOption, chosen_factory
+from envpool_mgr._backends.process import process_tree
+from envpool_mgr._cli.choosing import ConfigOption, FaultOnOption, chosen_factory, chosen_faults
 from envpool_mgr._cli.text import harmless
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr._rpc import GrpcServer
-from envpool_mgr.testing import FaultInjector, Injection
+from envpool_mgr.testing import FaultInjector
 
 _PLAYERS = 2
 _QUIET_SECONDS = 0.7
@@ -33,13 +38,13 @@ class _Player(threading.Thread):
 
     def __init__(self, env: ResilientEnv, seed: int, stopping: threading.Event) -> None:
         super().__init__(daemon=True)
-        self._env, self._seed, self._stopping = env, seed, stopping
+        self.env, self._seed, self._stopping = env, seed, stopping
         self.steps = 0
         self.resumed = 0.0
         self.error: Exception | None = None
 
     def run(self) -> None:
-        env, known = self._env, None
+        env, known = self.env, None
         try:
             env.action_space.seed(self._seed)
             env.reset(seed=self._seed)
@@ -58,37 +63,35 @@ class _Player(threading.Thread):
 
 @dataclass
 class _Result:
-    injection: Injection
-    # Seconds until the env stepped again, and until its server was back. None is never.
-    resumed: float | None
-    replaced: float | None
-
-    @property
-    def survived(self) -> bool:
-        return self.resumed is not None and self.replaced is not None
+    what: str
+    survived: bool
+    # Seconds until the env stepped again, and until its server was back, where those apply.
+    resumed: float | None = None
+    replaced: float | None = None
 
     def __str__(self) -> str:
-        what = f"{self.injection.kind:6} slot {self.injection.slot}:"
         if not self.survived:
-            return f"{what} NOT SURVIVED"
-        return (
-            f"{what} stepping after {self.resumed:.2f} s, server back after {self.replaced:.2f} s"
-        )
+            return f"{self.what}: NOT SURVIVED"
+        if self.resumed is None:
+            return f"{self.what}: the env went on without it"
+        back = "" if self.replaced is None else f", server back after {self.replaced:.2f} s"
+        return f"{self.what}: stepping after {self.resumed:.2f} s{back}"
 
 
 class _Drill:
     def __init__(self, pool: Pool, players: list[_Player], patience: float, seed: int) -> None:
         self._pool, self._players, self._patience = pool, players, patience
-        self._injector = FaultInjector(pool, seed=seed)
+        self._injector, self._rng = FaultInjector(pool, seed=seed), random.Random(seed)
+        self._kinds = itertools.cycle(("kill", "simulator", "freeze"))
 
-    def strike(self, kind: str) -> _Result | None:
+    def strike(self) -> _Result | None:
         """Injects one fault and waits for the recovery. None if the run was not fit for one."""
-        time.sleep(_QUIET_SECONDS)
-        steps = [player.steps for player in self._players]
-        fit = self._until(
-            lambda: all(p.steps > n for p, n in zip(self._players, steps, strict=True))
-        )
-        hit = self._injector.inject(kind) if fit else None
+        if not self._all_step_on():
+            return None
+        kind = next(self._kinds)
+        if kind == "simulator" and (simulators := self._simulators()):
+            return self._strike_alone(self._rng.choice(simulators))
+        hit = self._injector.inject(next(self._kinds) if kind == "simulator" else kind)
         if hit is None:
             return None
 
@@ -97,9 +100,40 @@ class _Drill:
             return slot.generation > hit.generation and slot.state == "ready"
 
         replaced = time.monotonic() - hit.at if self._until(is_replaced) else None
-        if not self._until(lambda: self._resumed() > hit.at):
-            return _Result(hit, None, replaced)
-        return _Result(hit, self._resumed() - hit.at, replaced)
+        resumed = (
+            self._resumed() - hit.at if self._until(lambda: self._resumed() > hit.at) else None
+        )
+        what = f"{hit.kind:6} slot {hit.slot}"
+        return _Result(what, None not in (resumed, replaced), resumed, replaced)
+
+    def _simulators(self) -> list[psutil.Process]:
+        """The innermost of what the servers in use, and the envs' own processes, have started."""
+        roots = [slot.pid for slot in self._pool.status().slots if slot.holders and slot.pid]
+        roots += [player.env._guard.tenure.worker.pid for player in self._players]
+        found = []
+        for process in (p for root in roots for p in process_tree(root) if p.pid != root):
+            with contextlib.suppress(psutil.Error):
+                is_working = process.status() != psutil.STATUS_ZOMBIE
+                is_pythons = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+                if is_working and not is_pythons and not process.children():
+                    found.append(process)
+        return found
+
+    def _strike_alone(self, simulator: psutil.Process) -> _Result:
+        name, at = "gone", time.monotonic()
+        with contextlib.suppress(psutil.Error):
+            name = simulator.name()
+            simulator.kill()
+        survived = self._all_step_on()
+        resumed = self._resumed() - at if self._resumed() > at else None
+        return _Result(harmless(f"kill   the simulator ({name}) alone"), survived, resumed)
+
+    def _all_step_on(self) -> bool:
+        time.sleep(_QUIET_SECONDS)
+        steps = [player.steps for player in self._players]
+        return self._until(
+            lambda: all(p.steps > n for p, n in zip(self._players, steps, strict=True))
+        )
 
     def _resumed(self) -> float:
         return max(player.resumed for player in self._players)
@@ -141,10 +175,12 @@ def drill(
         ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds actions and victims.")] = 0,
+    fault_on: FaultOnOption = None,
 ) -> None:
     """Kill and freeze an env's servers under random play, and report what was survived.
 
-    Exits with 1 unless every fault was.
+    If the env starts a simulator of its own, that is killed alone as well. Exits with 1 unless
+    every fault was.
 
     Example: envpool-mgr drill CartPole-v1
 
@@ -172,6 +208,7 @@ def drill(
                 step_timeout=step_timeout,
                 reset_timeout=reset_timeout,
                 acquire_timeout=recovery_timeout,
+                fault_on=chosen_faults(fault_on),
                 fault_budget=None,  # with long episodes, the drill cuts every one
             )
             for _ in range(in_use)
@@ -184,8 +221,8 @@ def drill(
         live = console.is_terminal
         try:
             with Progress(*columns, console=console, transient=True, disable=not live) as progress:
-                for index in progress.track(range(faults)):
-                    if (result := run.strike(("kill", "freeze")[index % 2])) is None:
+                for _ in progress.track(range(faults)):
+                    if (result := run.strike()) is None:
                         break
                     results.append(result)
                     console.print(f"  {result}")

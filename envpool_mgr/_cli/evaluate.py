@@ -14,7 +14,13 @@ from typing import Annotated, Any
 import typer
 
 from envpool_mgr import _evaluation
-from envpool_mgr._cli.choosing import ConfigOption, chosen_factory, chosen_pool
+from envpool_mgr._cli.choosing import (
+    ConfigOption,
+    FaultOnOption,
+    chosen_factory,
+    chosen_faults,
+    chosen_pool,
+)
 from envpool_mgr._cli.serving import ending_signals
 from envpool_mgr._cli.text import JsonOption, log_to_terminal, print_json, say
 from envpool_mgr._errors import ConfigError
@@ -57,6 +63,7 @@ def evaluate(
     step_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.")] = None,
     reset_timeout: Annotated[float | None, typer.Option(help="Seconds for one reset.")] = None,
     acquire_timeout: Annotated[float | None, typer.Option(help="Seconds of outage.")] = None,
+    fault_on: FaultOnOption = None,
     json: JsonOption = False,
 ) -> None:
     """Run a policy over seeds or scenarios. The same command resumes after a kill.
@@ -97,6 +104,7 @@ def evaluate(
                 step_timeout=step_timeout,
                 reset_timeout=reset_timeout,
                 acquire_timeout=acquire_timeout,
+                fault_on=chosen_faults(fault_on),
             )
     except BaseException as error:
         if has_begun and not isinstance(error, ConfigError) and output.is_file():

@@ -1,5 +1,6 @@
 """`envpool-mgr serve-env`."""
 
+import faulthandler
 import logging
 import os
 import sys
@@ -34,6 +35,7 @@ def serve_env(
     Example: envpool-mgr serve-env CartPole-v1 --port 50051
     """
     log_to_terminal(logging.WARNING)
+    faulthandler.enable(all_threads=False)  # the pool finds the stack of a segfault in the log
     sys.path.insert(0, os.getcwd())
     server = EnvServer(
         lambda: make_named(env, **({"render_mode": render_mode} if render_mode else {})),

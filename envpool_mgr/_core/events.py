@@ -113,6 +113,8 @@ class Exited:
     detail: str
     clean: bool = False
     log_tail: str = ""
+    # For the holders. The core asks only whether it was clean.
+    code: int | None = None
 
 
 @dataclass(slots=True)

@@ -101,7 +101,10 @@ class Lifecycle:
             self.restart(slot, "start_failed", event.detail + hint, event.log_tail)
         elif slot.state in ("ready", "suspect"):
             # A single-use server leaves with its client, often before the lease is back.
-            used = self._rules.single_use and event.clean and bool(slot.leases)
+            has_served = event.clean and bool(slot.leases)
+            used = self._rules.single_use and has_served
+            if has_served:  # a server that leaves after each episode is in no crash loop
+                slot.failures = 0
             self.restart(slot, "used" if used else "exited", event.detail, event.log_tail)
 
     def usage_changed(self, slot: Slot) -> None:

@@ -30,7 +30,8 @@ T = TypeVar("T")
 
 # Asked for by name, these are the wrapper's. Every other name is the inner env's.
 _DESCRIBED = Description._fields
-_OWN_ATTRIBUTES = {*_DESCRIBED, "close", "last_fault", "render", "reset", "serve_metrics", "step"}
+_OWN_METHODS = ("close", "render", "reset", "serve_metrics", "step", "take_charge_of_faults")
+_OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "last_fault"}
 
 
 class ResilientEnv(gym.Env[Any, Any]):
@@ -50,6 +51,9 @@ class ResilientEnv(gym.Env[Any, Any]):
         action_space: See `observation_space`.
         fault_on: Further exceptions that are faults: types, or a function of the exception.
         tick: An info key, or a function of the info, for a counter that every step must advance.
+        check: A function of a step's observation, reward and info. False is a `bad_data` fault.
+        carry: Names of attributes that move to a replacement, such as a curriculum. The statistics
+            of Gymnasium's own wrappers do so anyway.
         penalty: A function from the `Fault` to a reward, which makes the step a real, terminated
             one, or to None, which leaves it truncated.
         isolation: `"process"` runs the env in a process of its own. `"none"` runs it here, where
@@ -158,6 +162,10 @@ class ResilientEnv(gym.Env[Any, Any]):
         status = self._reporter.status
         self._servers.append(MetricsServer(status, port=port, host=host, token=token))
         return self._servers[-1].url
+
+    def take_charge_of_faults(self, is_in_charge: bool = True) -> None:
+        """For code that leaves out invented steps. The first fault's warning then has no advice."""
+        self._reporter.has_adapter = is_in_charge
 
     def close(self) -> None:
         """Closes the inner env, ends its process and hands back the lease. It may be repeated."""

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from envpool_mgr._env.episode import snapshot
-from envpool_mgr._env.faults import Faulted, Raised, Step, Symptom
+from envpool_mgr._env.faults import Faulted, Raised, Step, Symptom, spaces_changed
 from envpool_mgr._env.guard import Guard
-from envpool_mgr._env.tenure import KILL_SECONDS, until
+from envpool_mgr._env.tenure import KILL_SECONDS
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
 from envpool_mgr._waiting import Signal
 
@@ -57,6 +57,7 @@ class Failover:
         self.description, self._is_hearsay = parents.description, parents._is_hearsay
         self.attributes, self._early_calls = parents.attributes, parents._early_calls
         self._early_attributes = parents._early_attributes
+        self.guard.inherit(parents.guard)
 
     async def describe(self) -> None:
         """Finds the description. It builds an env only if nobody knows it."""
@@ -80,6 +81,8 @@ class Failover:
         guard.tenure.episode_began(episode.seeds)
         episode.begin(after_fault=guard.last_fault is not earlier)
         self._early_calls.clear()
+        if path := guard.news.get("overwritten"):
+            self._host.reporter.overwritten(path)
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
@@ -116,7 +119,9 @@ class Failover:
         return results[0]
 
     async def set_attribute(self, name: str, value: Any, force: bool) -> bool:
-        can_wait = force and self.guard.state in ("empty", "retiring") and not self._early_calls
+        # Early calls and what is carried come after the attributes, and would undo this one.
+        is_last = not self._early_calls and "carried" not in self.guard.news
+        can_wait = force and is_last and self.guard.state in ("empty", "retiring")
         if not can_wait and not await self.call("set_attr", name, value, force):
             return False
         self.attributes.pop(name, None)  # the order of setting may matter
@@ -131,7 +136,7 @@ class Failover:
         except Raised as raised:
             bug = raised
         for gone in warm:
-            await until(self._host, gone, KILL_SECONDS)
+            await gone.within(KILL_SECONDS, self._host.now)
         await self._host.reporter.flush()
         if bug is not None:
             raise bug
@@ -168,7 +173,7 @@ class Failover:
                     f"No env of {self._plan.name!r} got through {what} within "
                     f"acquire_timeout={limit:g} s. Last fault: {guard.last_fault}.{refusal}"
                 )
-            await until(self._host, Signal(), min(_jitter.uniform(0, backoff), left / 2))
+            await Signal[None]().within(min(_jitter.uniform(0, backoff), left / 2), now)
             backoff = min(2 * backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
 
     async def _open(self, deadline: float) -> None:
@@ -210,7 +215,9 @@ class Failover:
     async def _is_suspicious(self, faulted: Faulted) -> bool:
         """Whether the fault suggests that this env can never work."""
         if self.built is not None:
-            return faulted.symptom.kind == "bad_data" and not self.guard.episode.number
+            is_simulators = faulted.symptom.exit is not None and faulted.symptom.exit.cause
+            is_telling = faulted.symptom.kind == "bad_data" or bool(is_simulators)
+            return is_telling and not self.guard.episode.number
         is_own_crash = faulted.symptom.exit is not None and not faulted.fails_probe
         return is_own_crash and await self._host.recall() is None
 
@@ -242,6 +249,7 @@ class _Reset:
         self._failures = 0
         self._broken: set[object] = set()
         self._proof: Symptom | None = None
+        self._misfits = 0
 
     def __str__(self) -> str:
         shorten = reprlib.Repr()
@@ -253,7 +261,8 @@ class _Reset:
         guard, tenure, episode = self._guard, self._guard.tenure, self._guard.episode
         instance = tenure if tenure.claim is None else tenure.claim.instance
         has_input = self._seed is not None or bool(self._options)
-        if deciding := has_input and len(self._broken | {instance}) >= _POISON_INSTANCES:
+        has_broken_enough = has_input and len(self._broken | {instance}) >= _POISON_INSTANCES
+        if deciding := has_broken_enough or (self._misfits == 1 and bool(self._options)):
             await self._try_harmless_input()
         seed = self._seed
         if seed is None and (deciding or not tenure.episodes):
@@ -261,17 +270,25 @@ class _Reset:
             seed = episode.seeds.derive(self._failures)
         if seed is not None:
             episode.seed = seed
+        earlier = guard.last_fault
         try:
             return await guard.reset(seed, self._options, has_input=has_input)
         except Faulted as faulted:
+            symptom = faulted.symptom
+            if guard.last_fault is earlier:  # its server has merely left
+                raise
             self._failures += 1
-            if not faulted.symptom.is_elsewhere:
+            if not symptom.is_elsewhere:
                 self._broken.add(instance)
-                self._proof = faulted.symptom if deciding else None
+                self._misfits += symptom.is_misfit
+                is_proof = has_broken_enough or (deciding and symptom.is_misfit)
+                self._proof = symptom if is_proof else None
             raise
 
     def check(self) -> None:
-        """Raises `PoisonInput` if the last attempt has proved the input to be at fault."""
+        """Raises if the last attempt has proved the input to be at fault."""
+        if self._proof is not None and self._proof.is_misfit and self._options:
+            raise spaces_changed(f"after {self}, {self._proof.detail}") from None
         if self._proof is not None:
             raise PoisonInput(
                 f"{self} broke {len(self._broken)} instances, although the last had just been "
@@ -281,6 +298,7 @@ class _Reset:
     async def _try_harmless_input(self) -> None:
         try:
             await self._guard.try_reset(self._guard.episode.seeds.derive(2**31 + self._failures))
+            self._guard.tenure.had_bad_data = False
         except Faulted:
             self._broken.clear()  # so it is an outage, and the earlier failures prove nothing
             raise

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.process import Exit
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.counts import FaultKind
 
 FAULT_KEY = "envpool_fault"
@@ -28,6 +29,8 @@ class Fault:
         seed: The last seed that the inner env was given.
         recent_actions: The episode's last actions. In a `step`, the last one met the fault.
         slot: The leased slot. Like `generation` and `endpoint`, it is None without a pool.
+        exit_code: How the process ended whose death this is: the env's own, a simulator that the
+            env has started, or the leased server. A negative one is a signal. None if none has.
     """
 
     kind: FaultKind
@@ -41,6 +44,7 @@ class Fault:
     slot: int | None
     generation: int | None
     endpoint: Endpoint | None
+    exit_code: int | None = None
 
     def __str__(self) -> str:
         where = "" if self.slot is None else f" on slot {self.slot}"
@@ -60,8 +64,11 @@ class Symptom:
     is_elsewhere: bool = False
     # The observation has the wrong form, and not merely a NaN.
     is_misfit: bool = False
-    # How the env's own process ended, if it has.
+    # How the env's own process ended, or a simulator that it has started.
     exit: Exit | None = None
+    # The step has ended its episode, and no open connection shows that the server is still alive.
+    # The env holds that step back until the guard asks for it.
+    doubted_ending: Literal["hung up", "unconnected"] | None = None
 
 
 @dataclass(eq=False)
@@ -77,3 +84,10 @@ class Raised(Exception):
     """Carries the user's exception out of our coroutines, which would alter a `StopIteration`."""
 
     error: BaseException
+
+
+def spaces_changed(evidence: str) -> ConfigError:
+    return ConfigError(
+        f"The env's spaces changed: {evidence}. They must stay the same for a wrapper's whole "
+        "life, so pad the observation, or make one wrapper for each shape."
+    )

@@ -16,9 +16,11 @@ from numpy import ndarray
 
 from envpool_mgr._env.episode import Episode, snapshot
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised, Step, Symptom
-from envpool_mgr._env.tenure import KILL_SECONDS, Tenure, until
-from envpool_mgr._env.verdict import judge, with_server
+from envpool_mgr._env.spec.building import Briefing
+from envpool_mgr._env.tenure import KILL_SECONDS, Tenure
+from envpool_mgr._env.verdict import judge, with_actions, with_server
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._waiting import Signal
 
 if TYPE_CHECKING:
     from envpool_mgr._core.commands import Reason
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from envpool_mgr._env.host import Host
     from envpool_mgr._env.process.worker import Answer
     from envpool_mgr._env.spec.plan import EnvPlan
-    from envpool_mgr._waiting import Signal
 
 # Every move that a guard may make. Any request can be interrupted, so "retiring" follows any state.
 TRANSITIONS: dict[str, set[str]] = {
@@ -46,6 +47,8 @@ _AT_REST = ("empty", "ready", "offered", "retiring")
 # The least time that a server gets to answer a probe while our client is still connected.
 _LEAST_PROBE_SECONDS = 0.5
 _MOST_SPENT_SECONDS = 0.1
+# A server may exit normally as soon as it has answered, and its client gets so long to follow.
+_LAST_ANSWER_SECONDS = 1.0
 _REASONS: dict[object, Reason] = {"crash": "exited", "timeout": "unresponsive"}
 
 
@@ -71,10 +74,20 @@ class Guard:
         self._has_env = self._has_ever_built = False
         # An answer that is in, and that nobody has acted on yet.
         self._early: Answer | None = None
+        # How many of the earlier envs were reset, and their news.
+        self._envs_before, self._old_news = 0, dict[str, Any]()
 
     @property
     def is_in_call(self) -> bool:
         return self._has_env and not self.tenure.worker.is_idle
+
+    @property
+    def news(self) -> dict[str, Any]:
+        """The latest of each kind of `InnerEnv.news`, from any env."""
+        return self._old_news | (self.tenure.worker.news if self._has_env else {})
+
+    def inherit(self, parents: Guard) -> None:
+        self._envs_before, self._old_news = parents._envs_before + parents._has_env, parents.news
 
     # Getting an env
 
@@ -103,7 +116,9 @@ class Guard:
         self._reporter.env_began(None)
         tenure.is_used = True
         endpoint = tenure.claim.endpoint if tenure.claim else None
-        self._send("build", (endpoint, plan.deadlines, attributes, describe), plan.reset_timeout)
+        carried = self._old_news.get("carried")
+        briefing = Briefing(plan.deadlines, self._envs_before, carried, self._host.made_at)
+        self._send("build", (endpoint, briefing, attributes, describe), plan.reset_timeout)
         [description] = await self._conclude("build")
         tenure.is_built = self._has_ever_built = True
         self._reporter.env_began(tenure.worker.pid)
@@ -244,21 +259,29 @@ class Guard:
         return Symptom("crash", str(self.tenure.revoked.value))
 
     async def _answer(self, borrow: bool) -> Answer:
-        worker, revoked = self.tenure.worker, self.tenure.revoked
+        worker, revoked, claim = self.tenure.worker, self.tenure.revoked, self.tenure.claim
         answer, self._early = self._early, None
         while answer is None and (answer := worker.receive(0.0, borrow)) is None:
+            if is_lost := revoked.is_set and worker.is_isolated:
+                grace = _LAST_ANSWER_SECONDS if claim and claim.exit_code == 0 else 0.0
+                self._deadline = min(self._deadline, self._now() + grace)
             left = self._deadline - self._now() if worker.is_isolated else math.inf
-            if revoked.is_set and worker.is_isolated:
-                return self._lost()
             if left <= 0:
-                return Symptom("timeout", f"no answer within {self._timeout:g} s")
-            await worker.wait(left, revoked)
+                late = Symptom("timeout", f"no answer within {self._timeout:g} s")
+                return self._lost() if is_lost else late
+            await worker.wait(left, Signal() if is_lost else revoked)
         return answer
 
     async def _conclude(
         self, operation: str, *, borrow: bool = False, has_input: bool = False
     ) -> tuple[Any, ...]:
-        answer = await self._answer(borrow)
+        answer, claim = await self._answer(borrow), self.tenure.claim
+        if isinstance(answer, Symptom) and answer.doubted_ending and claim is not None:
+            if await claim.has_crashed(has_hung_up=answer.doubted_ending == "hung up"):
+                await self._diagnose(answer, operation, has_input)
+            self._set_deadline(self._plan.step_timeout)
+            self.tenure.worker.send("confirm_ending", ())  # which does not touch the server
+            answer = await self._answer(borrow)
         if isinstance(answer, Symptom):
             await self._diagnose(answer, operation, has_input)
         return answer
@@ -281,6 +304,12 @@ class Guard:
             elif symptom.exit is not None and not self._has_ever_built:
                 fails_probe = not await claim.passes_probe()  # native clients abort in an outage
             symptom = with_server(symptom, lost=claim.lost, fails_probe=fails_probe)
+            if claim.exit_code == 0 and operation == "reset" and tenure.episodes:
+                self._retire(None)  # a server that leaves after an episode has not failed
+                await tenure.end("kill", "worked")
+                raise Faulted(symptom)
+        if operation == "step":
+            symptom = with_actions(symptom, self.episode.actions)
         verdict = judge(
             symptom, is_built=is_whole, had_bad_data=tenure.had_bad_data, has_input=has_input
         )
@@ -325,13 +354,14 @@ class Guard:
     def _retire(self, reason: Reason | None) -> None:
         self._enter("retiring")
         self._retired = [over for over in (*self._retired, self.tenure.over) if not over.is_set]
+        self._envs_before, self._old_news = self._envs_before + self.tenure.has_had_reset, self.news
         self._has_env, self._early = False, None
         self.episode.is_running = False
         self._reporter.env_ended(reason)
 
     async def _await_retired(self) -> None:
         for over in self._retired:
-            await until(self._host, over, self._plan.close_timeout + KILL_SECONDS)
+            await over.within(self._plan.close_timeout + KILL_SECONDS, self._now)
 
     def _invent_step(self, fault: Fault, observation: Any) -> Step:
         info = {FAULT_KEY: fault.kind}

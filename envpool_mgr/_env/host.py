@@ -8,6 +8,7 @@ import time
 
 from envpool_mgr import _clock
 from envpool_mgr._backends.process import tree_memory
+from envpool_mgr._env.child.overwrites import file_time
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
 from envpool_mgr._env.process.worker import Answer, Worker
 from envpool_mgr._env.reporter import PoolReporter, Reporter, SoloReporter
@@ -31,7 +32,7 @@ class Host:
     memory_of = staticmethod(tree_memory)
 
     def __init__(self, plan: EnvPlan, *, has_siblings: bool) -> None:
-        self._plan = plan
+        self._plan, self.made_at = plan, file_time()
         self._inline = ThreadWorker if has_siblings else InlineWorker
         self._pool = pool = info_of(plan.pool) if plan.pool else None
         self._backend_rule = pool.fault_on if pool else None

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_mgr._env.child.inner import InnerEnv
+from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
 from envpool_mgr._env.process.worker import Answer
 from envpool_mgr._waiting import Signal, Wait
 
@@ -28,6 +28,7 @@ class InlineWorker:
     def __init__(self) -> None:
         self.pid, self.is_idle, self.gone = os.getpid(), True, Signal[None]()
         self._inner = InnerEnv()
+        self.news = self._inner.news
         self.last_observation: Callable[[], Any] = lambda: None
 
     def send(self, operation: str, args: tuple[Any, ...]) -> None:
@@ -70,8 +71,8 @@ class InlineWorker:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
-            return inner.symptom_of(error)
-        if operation not in ("step", "reset"):
+            return inner.symptom_of(error, operation)
+        if operation not in GIVE_STEPS:
             return (result,)
         if (recall := inner.observation_recall()) is not None:
             self.last_observation = recall

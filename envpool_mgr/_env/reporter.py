@@ -25,10 +25,19 @@ from envpool_mgr._waiting import block
 
 logger = logging.getLogger("envpool_mgr.env")
 
+_INVENTED_STEP_ADVICE = (
+    " The step that reports it is invented, so do not train on it. Leave out truncated steps that "
+    'have info["envpool_fault"], or let envpool_mgr_adapters do that: FaultCallback for sb3, '
+    "configure for rllib, DropInventedSteps for torchrl."
+)
+
 
 class Reporter(ABC):
     def __init__(self, name: str) -> None:
         self.name, self.tally = name, Tally()
+        # Whether an adapter keeps invented steps from the trainer, so that the user need not.
+        self.has_adapter = False
+        self._told: set[str] = set()
 
     def fault(
         self, symptom: Symptom, operation: str, episode: Episode, claim: client.Claim | None
@@ -46,11 +55,14 @@ class Reporter(ABC):
             slot=claim.slot if claim else None,
             generation=claim.generation if claim else None,
             endpoint=claim.endpoint if claim else None,
+            exit_code=symptom.exit.code if symptom.exit else claim.exit_code if claim else None,
         )
         self.tally.counts.faults[fault.kind] += 1
         self.tally.counts.episodes["fault"] += episode.is_running
         self._send(None)
-        logger.warning("Fault in %r, episode %d: %s.", self.name, episode.number, fault)
+        is_new = episode.is_running and not self.has_adapter and self._is_first("invented")
+        advice = _INVENTED_STEP_ADVICE if is_new else ""
+        logger.warning("Fault in %r, episode %d: %s.%s", self.name, episode.number, fault, advice)
         return fault
 
     def journal(self, fault: Fault, cause: Symptom, claim: client.Claim | None, stack: str) -> None:
@@ -59,6 +71,13 @@ class Reporter(ABC):
 
     def warn(self, what: str) -> None:
         logger.warning("An env of %r %s.", self.name, what)
+
+    def overwritten(self, path: str) -> None:
+        if self._is_first("overwritten"):
+            self.warn(
+                f"has replaced another, and overwritten {path!r}, which was written during this "
+                "run. In the factory, put envpool_mgr.replacement_number() in the names of files"
+            )
 
     def env_began(self, pid: int | None) -> None:  # noqa: B027  (a pool's slots are its servers)
         """Called with None before the factory is, and with the env's process once it is built."""
@@ -76,6 +95,11 @@ class Reporter(ABC):
 
     @abstractmethod
     def _send(self, incident: Incident | None) -> None: ...
+
+    def _is_first(self, topic: str) -> bool:
+        is_first = topic not in self._told
+        self._told.add(topic)
+        return is_first
 
 
 class PoolReporter(Reporter):

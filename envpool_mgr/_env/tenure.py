@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from envpool_mgr._waiting import Signal, Wait
+from envpool_mgr._waiting import Signal
 
 if TYPE_CHECKING:
     from envpool_mgr._core.events import Outcome
@@ -18,13 +18,6 @@ if TYPE_CHECKING:
 _MEMORY_CHECK_SECONDS = 1.0
 # The time that a process gets to vanish after SIGKILL. One that is stuck in the kernel never does.
 KILL_SECONDS = 10.0
-
-
-async def until(host: Host, signal: Signal[Any], seconds: float) -> None:
-    """As `Signal.within`, on the host's clock."""
-    deadline = host.now() + seconds
-    while not signal.is_set and (left := deadline - host.now()) > 0:
-        await Wait(left, signal)
 
 
 class Tenure:
@@ -82,7 +75,7 @@ class Tenure:
     async def stop_worker(self, how: Literal["kill", "dump", "close"]) -> None:
         self.worker.end(how, grace := self._plan.close_timeout)
         kill_seconds = KILL_SECONDS if self.worker.is_isolated else 0.0
-        await until(self._host, self.worker.gone, grace + kill_seconds)
+        await self.worker.gone.within(grace + kill_seconds, self._host.now)
 
     async def end(
         self,

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
 
 from envpool_mgr._env.faults import Symptom
 
@@ -20,6 +24,21 @@ def with_server(symptom: Symptom, *, lost: str | None, fails_probe: bool) -> Sym
     if symptom.kind is None:
         detail = f"the server fails its probe after {symptom.detail}"
         return Symptom("disconnect", detail, symptom.stack)
+    return symptom
+
+
+def with_actions(symptom: Symptom, actions: Sequence[Any]) -> Symptom:
+    """Bad data is no fault of the env if the policy has just sent it NaN or infinity."""
+    for age, action in enumerate(reversed(actions) if symptom.kind == "bad_data" else ()):
+        if not _is_finite(action):
+            shorten = reprlib.Repr()
+            shorten.maxother = shorten.maxdict = shorten.maxlist = 200
+            when = f", {age} steps earlier," if age else ""
+            error = ValueError(
+                f"The action {shorten.repr(action)}{when} is not finite, and now {symptom.detail}. "
+                "Has the policy diverged?"
+            )
+            return Symptom(None, str(error), error=error)
     return symptom
 
 
@@ -41,3 +60,15 @@ def judge(symptom: Symptom, *, is_built: bool, had_bad_data: bool, has_input: bo
         # Otherwise the next attempt could wait as long on the same server, and prove nothing.
         return "restart"
     return "replace"
+
+
+def _is_finite(action: Any) -> bool:
+    if isinstance(action, Mapping):
+        return all(map(_is_finite, action.values()))
+    if isinstance(action, tuple | list):
+        return all(map(_is_finite, action))
+    try:
+        numbers = action.detach().cpu().numpy() if hasattr(action, "detach") else action
+        return bool(np.isfinite(numbers).all())
+    except TypeError:  # it is no number
+        return True

@@ -61,7 +61,8 @@ def evaluate(
             of such functions, of which each episode gets a new one; or `"random"`.
         output: The results file. Each episode is on the disk as soon as it ends.
         seeds: The seeds, or how many from 0 on.
-        scenarios: The `options` of `reset`, each fit for JSON.
+        scenarios: The `options` of `reset`, which the env gets as they are. The file records them
+            as JSON, so they may hold what that can, and NumPy arrays.
         workers: How many episodes run at once. By default the pool's room, up to 32, or else 1.
         attempts: An episode that faults so often has failed. It gets no score.
         max_steps: An episode is truncated after so many.
@@ -95,7 +96,7 @@ def evaluate(
         "policy": checks.name_of(policy),
         "label": label,
         "seeds": checks.seeds_in_brief(run.seeds),
-        "scenarios": run.scenarios,
+        "scenarios": run.recorded,
         "max_steps": run.max_steps,
         "penalty": plan.penalty and checks.name_of(plan.penalty),
     }
@@ -113,6 +114,7 @@ class _Run:
 
     def __init__(self, plan: EnvPlan, policy: Any, seeds: list[int], scenarios: list[Any]) -> None:
         self._plan, self._policy, self.seeds, self.scenarios = plan, policy, seeds, scenarios
+        self.recorded = checks.as_recorded(scenarios)
         self._faults = Counter[int]()
         self._news: queue.Queue[Episode | BaseException | None] = queue.Queue()
         self._is_stopping = False
@@ -164,6 +166,7 @@ class _Run:
         index = None
         try:
             with ResilientEnv(self._plan) as env:
+                env.take_charge_of_faults()
                 for index in self._indices():
                     while attempt := self._play(env, index):
                         self._news.put(attempt)
@@ -194,7 +197,7 @@ class _Run:
             return Episode(
                 index=index,
                 seed=seed,
-                scenario=scenario,
+                scenario=self.recorded[place],
                 outcome=outcome,
                 time=now,
                 steps=steps,

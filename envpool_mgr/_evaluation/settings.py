@@ -12,6 +12,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import count
 
@@ -30,17 +32,27 @@ def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
 
 
 def checked_scenarios(scenarios: Iterable[Mapping[str, Any]] | None) -> list[Any]:
-    """As they will read from the file."""
     if scenarios is None:
         return [None]
     listed = list(islice(scenarios, MAX_EPISODES + 1))
     if not listed or not all(isinstance(each, Mapping) for each in listed):
         raise ConfigError("scenarios must be a list of dicts, each the options of a reset.")
+    return [dict(each) for each in listed]
+
+
+def as_recorded(scenarios: list[Any]) -> list[Any]:
+    """As they will read from the file."""
     try:
-        plain: list[Any] = json.loads(json.dumps(list(map(dict, listed)), allow_nan=False))
+        plain: list[Any] = json.loads(json.dumps(scenarios, allow_nan=False, default=_as_list))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"scenarios must be fit for JSON: {error}.") from None
     return plain
+
+
+def _as_list(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"a {type(value).__name__} is not")
+    return value.tolist()
 
 
 def seeds_in_brief(seeds: list[int]) -> str | list[int]:

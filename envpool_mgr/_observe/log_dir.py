@@ -6,6 +6,7 @@ import fcntl
 import logging
 import os
 import queue
+import re
 import shutil
 import tempfile
 import threading
@@ -13,7 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from envpool_mgr._backends.process import Log, read_tail
+from envpool_mgr._backends.keeper import TAIL_BYTES
+from envpool_mgr._backends.process import Log, last_lines, read_end
 from envpool_mgr._core.commands import PLANNED
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.incidents import FILE_NAME, Incident
@@ -21,6 +23,10 @@ from envpool_mgr._observe.incidents import FILE_NAME, Incident
 DEFAULT_MAX_BYTES = 16 * 2**20
 _MAX_BACKLOG = 1000
 _CLOSE_SECONDS = 2.0
+_HEADER = "--- slot {}, generation {} ---"
+_SEARCHED_BYTES = 65536
+# What Python's faulthandler writes, less its list of extension modules.
+_FATAL_ERROR = re.compile(r"Fatal Python error: .*\n(?:(?:|  .*|.*most recent call first\):)\n)+")
 
 logger = logging.getLogger("envpool_mgr.journal")
 
@@ -48,7 +54,7 @@ class LogDir:
             self._complain(str(error))
 
     def log(self, slot: int, generation: int) -> Log:
-        header = f"--- slot {slot}, generation {generation} ---"
+        header = _HEADER.format(slot, generation)
         return Log(self.path / f"{self._name}-{slot}.log", self._max_bytes, header, self._complain)
 
     def record(self, incident: Incident, *, tail_from: Path | None = None) -> None:
@@ -73,8 +79,8 @@ class LogDir:
     def _write(self) -> None:
         while (item := self._backlog.get()) is not None:
             incident, tail_from = item
-            if tail_from is not None and not incident.log_tail:
-                incident.log_tail = read_tail(tail_from)
+            if tail_from is not None:
+                _add_from_log(incident, read_end(tail_from, _SEARCHED_BYTES))
             try:
                 self._append(msgspec.json.encode(incident) + b"\n")
             except OSError as error:
@@ -102,3 +108,11 @@ class LogDir:
                 self.path,
                 problem,
             )
+
+
+def _add_from_log(incident: Incident, log: bytes) -> None:
+    incident.log_tail = incident.log_tail or last_lines(log[-TAIL_BYTES:])
+    own_header = _HEADER.format(incident.slot, incident.generation)
+    own = log.decode(errors="replace").rpartition(own_header)[2].partition("--- slot ")[0]
+    if fatal := _FATAL_ERROR.search(own):
+        incident.stack = f"{fatal[0]}{incident.stack}"

@@ -32,6 +32,8 @@ _BRIEF_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 # A client sees its connection break a moment before the pool sees the server exit.
 _EXIT_NOTICE_SECONDS = 0.05
+# How long the end of an episode may wait for a probe, and then for an exit that is likely.
+_ENDING_SECONDS = 1.0
 
 
 class Claim:
@@ -50,7 +52,8 @@ class Claim:
         self.info = link.info
         self._link = link
         self._number = link.next_number()
-        self.revoked, self.reclaimed = link.watch(self._number)
+        self._news = link.watch(self._number)
+        self.revoked, self.reclaimed = self._news.revoked, self._news.reclaimed
         label = f"{holder or threading.current_thread().name} in process {os.getpid()}"
         self.holder = printable(label)
         self._is_handed_back = self._has_vouched = False
@@ -64,6 +67,11 @@ class Claim:
     def lost(self) -> str | None:
         """Why the instance is no longer ours, or None."""
         return self.revoked.value or self._link.lost
+
+    @property
+    def exit_code(self) -> int | None:
+        """How the server has ended, if that is why it is lost."""
+        return self._news.exit_code
 
     @property
     def is_reusable(self) -> bool:
@@ -86,14 +94,21 @@ class Claim:
             await self.revoked.within(_EXIT_NOTICE_SECONDS)
         return self.lost is not None
 
+    async def has_crashed(self, *, has_hung_up: bool) -> bool:
+        """After an ending that may hide the server's death. A normal exit is no crash."""
+        if self.lost is None:
+            if self.info.single_use:  # it has no room for a probe, and leaves with its client
+                await self.revoked.within(_ENDING_SECONDS if has_hung_up else _EXIT_NOTICE_SECONDS)
+            elif await self._probe(_ENDING_SECONDS) is False:
+                if self.info.attached:
+                    return True
+                await self.revoked.within(_ENDING_SECONDS)
+        return self.lost is not None and self.exit_code != 0
+
     async def passes_probe(self, timeout: float | None = None) -> bool:
         if timeout is None:
             timeout = 2 * self.info.timeouts["probe_timeout"] + _SLACK_SECONDS
-        message = messages.Check(self._link.next_number(), self._number)
-        try:
-            return bool((await _ask(self._link, message, timeout)).value)
-        except PoolUnavailable:
-            return False
+        return bool(await self._probe(timeout))
 
     async def renew(self, worked: bool) -> bool:
         """Between episodes: tells the pool how the last one went, and asks whether to go on."""
@@ -125,6 +140,14 @@ class Claim:
             self._link.unwatch(self._number)
             detail = printable(detail[:1000])
             self._link.tell(messages.Release(0, self._number, outcome, detail, rest))
+
+    async def _probe(self, timeout: float) -> bool | None:
+        """None if there is no answer in time."""
+        message = messages.Check(self._link.next_number(), self._number)
+        try:
+            return bool((await _ask(self._link, message, timeout)).value)
+        except PoolUnavailable:
+            return None
 
 
 async def acquire(

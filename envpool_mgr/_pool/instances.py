@@ -114,8 +114,8 @@ class Instances:
     def _start(self, slot: int, life: Life) -> None:
         def on_exit(ending: Exit) -> None:
             life.exit = ending
-            clean = ending.code == 0
-            self._post(events.Exited(slot, life.generation, str(ending), clean, ending.log_tail))
+            code, tail = ending.code, ending.log_tail
+            self._post(events.Exited(slot, life.generation, str(ending), code == 0, tail, code))
 
         log = self._log_dir.log(slot, life.generation)
         launch = Launch(

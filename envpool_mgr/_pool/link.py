@@ -28,6 +28,14 @@ class Unreachable(PoolUnavailable):
     """There is no link to the pool. In a cluster, there soon may be again."""
 
 
+class LeaseNews:
+    """What the pool has said about one lease. `Claim` describes it."""
+
+    def __init__(self) -> None:
+        self.revoked, self.reclaimed = Signal[str](), Signal[None]()
+        self.exit_code: int | None = None
+
+
 class Link:
     """One thread does all reading and writing, so a caller that is interrupted tears nothing."""
 
@@ -39,7 +47,7 @@ class Link:
         self.deal = 0
         self._in_flight = 0
         self._asked: dict[int, Signal[messages.Reply]] = {}
-        self._watched: dict[int, tuple[Signal[str], Signal[None]]] = {}
+        self._watched: dict[int, LeaseNews] = {}
         self._tallies: dict[weakref.ref[Tally], None] = {}
         self._counting = threading.RLock()
         self._outgoing: deque[bytes] = deque()
@@ -78,10 +86,9 @@ class Link:
     def withdraw(self, message: messages.Request) -> None:
         self._asked.pop(message.number, None)
 
-    def watch(self, lease: int) -> tuple[Signal[str], Signal[None]]:
-        """The signals that the lease is revoked, and that it is reclaimed."""
-        signals = self._watched[lease] = Signal(), Signal()
-        return signals
+    def watch(self, lease: int) -> LeaseNews:
+        news = self._watched[lease] = LeaseNews()
+        return news
 
     def unwatch(self, lease: int) -> None:
         self._watched.pop(lease, None)
@@ -152,11 +159,12 @@ class Link:
 
     def _deliver(self, reply: messages.Reply) -> None:
         if isinstance(reply, messages.Revoked):
-            if (signals := self._watched.pop(reply.number, None)) is not None:
-                signals[0].set(reply.detail)
+            if (news := self._watched.pop(reply.number, None)) is not None:
+                news.exit_code = reply.exit_code
+                news.revoked.set(reply.detail)
         elif isinstance(reply, messages.Reclaimed):
-            if (signals := self._watched.get(reply.number)) is not None:
-                signals[1].set()
+            if (news := self._watched.get(reply.number)) is not None:
+                news.reclaimed.set()
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
         elif (answered := self._asked.pop(reply.number, None)) is not None:

@@ -135,6 +135,8 @@ class Reshuffled(Message):
 
 class Revoked(Message):
     detail: str
+    # If the reason is that the server has ended.
+    exit_code: int | None = None
 
 
 class Reclaimed(Message):

@@ -190,7 +190,7 @@ class Runtime:
         if isinstance(event, events.Succeeded):
             self._recorder.record_if_stopped(event.slot)  # before a new start replaces its life
         for command in work:
-            self._run(command)
+            self._run(command, event)
         due = self._machine.next_due()
         if due is not None and (self._tick is None or due < self._tick.when()):
             if self._tick is not None:
@@ -203,7 +203,7 @@ class Runtime:
         self._tick = None
         self._dispatch(events.Ticked())
 
-    def _run(self, command: commands.Command) -> None:
+    def _run(self, command: commands.Command, cause: events.Event) -> None:
         match command:
             case commands.Grant(ticket, slot, generation, waited):
                 instance = self.instances.lives[slot].instance
@@ -222,7 +222,8 @@ class Runtime:
                 for holder in self._reusers:
                     self._send(holder, messages.Reshuffled(self._deal))
             case commands.Revoke(ticket, detail):
-                self._send(ticket.holder, messages.Revoked(ticket.number, detail))
+                code = cause.code if isinstance(cause, events.Exited) else None
+                self._send(ticket.holder, messages.Revoked(ticket.number, detail, code))
             case commands.Reclaim(ticket):
                 self._send(ticket.holder, messages.Reclaimed(ticket.number))
             case commands.NoteRestart():

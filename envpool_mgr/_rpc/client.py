@@ -14,8 +14,9 @@ import gymnasium as gym
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE
+from envpool_mgr._env.child.simulators import SimulatorLost
 from envpool_mgr._env.process.portable import RemoteTraceback
-from envpool_mgr._env.spec.deadlines import current_deadlines
+from envpool_mgr._env.spec.building import current_deadlines
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import seconds
 from envpool_mgr._rpc import schema
@@ -37,7 +38,13 @@ _REFUSALS = {
 
 
 class RemoteEnvError(RuntimeError):
-    """A served env raised an exception whose type is not one of Python's own."""
+    """A served env raised an exception whose type is not one of Python's own.
+
+    Attributes:
+        served_type: That type's name, by which `fault_on` knows it.
+    """
+
+    served_type: str | None = None
 
 
 class GrpcEnv(gym.Env[Any, Any]):
@@ -140,8 +147,12 @@ class GrpcEnv(gym.Env[Any, Any]):
 
 
 def _rebuild(error: Any) -> Exception:
+    if error.HasField("exit_code"):
+        return SimulatorLost(error.message, error.exit_code)
     kind = getattr(builtins, error.type, None)
     if isinstance(kind, type) and issubclass(kind, Exception):
         with contextlib.suppress(TypeError):  # a few need more than a message
             return kind(error.message)
-    return RemoteEnvError(f"{error.type}: {error.message}")
+    remote = RemoteEnvError(f"{error.type}: {error.message}")
+    remote.served_type = error.type
+    return remote

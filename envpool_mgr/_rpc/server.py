@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import queue
 import threading
@@ -18,6 +19,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
 from envpool_mgr._env.child.old_gym import as_gymnasium
+from envpool_mgr._env.child.simulators import OwnSimulators, SimulatorLost
 from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.spaces import write_space
@@ -53,7 +55,8 @@ class EnvServer:
         self._room = threading.BoundedSemaphore(max_streams)
         self._idle: queue.LifoQueue[AnyEnv] = queue.LifoQueue()
         self._sent_as_text: set[type] = set()
-        env = as_gymnasium(factory())
+        self._simulators: dict[int, OwnSimulators] = {}
+        env = self._build()
         self._description = self._describe(env)
         self._idle.put(env)
 
@@ -127,8 +130,11 @@ class EnvServer:
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Reset comes first.")
                 try:
                     env = env or self._take_env()
-                    reply = self._run(env, operation, argument)
+                    reply = self._run_watched(env, operation, argument)
                 except Exception as error:
+                    if isinstance(error, SimulatorLost) and env is not None:
+                        self._discard(env)
+                        env = None
                     reply = _error_reply(error).SerializeToString()
                 yield self._within_limit(reply, context)
         finally:
@@ -140,9 +146,39 @@ class EnvServer:
         try:
             return self._idle.get_nowait()
         except queue.Empty:
-            return as_gymnasium(self._factory())
+            return self._build()
 
-    def _run(self, env: AnyEnv, operation: str, argument: Any) -> bytes:
+    def _build(self) -> AnyEnv:
+        simulators, env = OwnSimulators(), as_gymnasium(self._factory())
+        self._simulators[id(env)] = simulators
+        return env
+
+    def _discard(self, env: AnyEnv) -> None:
+        def close() -> None:
+            with contextlib.suppress(Exception):
+                env.close()
+
+        del self._simulators[id(env)]
+        threading.Thread(target=close, name="envpool-close", daemon=True).start()  # it may hang
+
+    def _run_watched(self, env: AnyEnv, operation: str, argument: Any) -> bytes:
+        simulators = self._simulators[id(env)]
+        if operation != "render":
+            simulators.call_begins()
+        try:
+            reply, has_ended = self._run(env, operation, argument)
+        except Exception as error:
+            if lost := simulators.cause_of_error(error):
+                raise lost from error
+            raise
+        if has_ended and (lost := simulators.cause_of_result()):
+            raise lost
+        if operation == "reset":
+            simulators.episode_began()
+        return reply
+
+    def _run(self, env: AnyEnv, operation: str, argument: Any) -> tuple[bytes, bool]:
+        """The reply, and whether the episode has ended."""
         reply = schema.Reply()
         info: dict[str, Any] = {}
         if operation == "step":
@@ -156,7 +192,7 @@ class EnvServer:
         if info:
             write_value(info, reply.info, self._as_text)
         pieces, _ = in_field("Reply", "observation", value_pieces(observation, refuse))
-        return b"".join([*pieces, reply.SerializeToString()])
+        return b"".join([*pieces, reply.SerializeToString()]), reply.terminated or reply.truncated
 
     def _within_limit(self, data: bytes, context: grpc.ServicerContext) -> bytes:
         if len(data) > self._max_message_bytes:
@@ -209,4 +245,6 @@ def _error_reply(error: Exception) -> Any:
     reply.error.type = type(error).__name__
     reply.error.message = printable(error.args[0] if plain else str(error))[:10_000]
     reply.error.traceback = printable("".join(traceback.format_exception(error)))[-50_000:]
+    if isinstance(error, SimulatorLost):
+        reply.error.exit_code = error.exit_code
     return reply

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -10,12 +11,17 @@ import pytest
 pytest.importorskip("stable_baselines3")
 
 from gymnasium.utils.env_checker import data_equivalence
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, HerReplayBuffer
+from stable_baselines3.common import evaluation
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-from envpool_mgr import ConfigError
+from envpool_mgr import ConfigError, ResilientEnv
+from envpool_mgr_adapters import sb3
 from envpool_mgr_adapters.sb3 import FaultCallback, ResilientVecEnv
 from tests.support import stub
+from tests.support.envs import Unlucky
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:A fault has cut")]
 
@@ -90,3 +96,69 @@ def test_it_warns_without_the_callback_and_refuses_a_buffer_that_it_cannot_mend(
     with pytest.warns(UserWarning, match="without FaultCallback"):  # noqa: PT031
         while not faults():
             envs.step(np.zeros(3, int))
+
+
+UNLUCKY = {"isolation": "none", "carry": ["episodes"]}
+
+
+@pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ResilientEnv(Unlucky, **UNLUCKY),
+        lambda: ResilientVecEnv(Unlucky, num_envs=2, **UNLUCKY),
+        lambda: VecMonitor(ResilientVecEnv(Unlucky, num_envs=2, **UNLUCKY)),
+    ],
+    ids=["plain", "vector", "monitored"],
+)
+def test_an_evaluation_scores_no_cut_episode(make, caplog):
+    env = make()
+    model = PPO("MlpPolicy", Unlucky(), **SMALL)
+    assert evaluation.evaluate_policy(model, env, 10)[0] < 8
+    assert sb3.evaluate_policy(model, env, 10, return_episode_rewards=True) == ([10] * 10,) * 2
+    assert "episodes of the evaluation" in caplog.text
+    env.close()
+
+
+def test_the_callback_scores_no_cut_episode_and_the_monitor_files_none(tmp_path):
+    envs = sb3.VecMonitor(ResilientVecEnv(Unlucky, num_envs=2, **UNLUCKY), str(tmp_path))
+    judged = sb3.VecMonitor(ResilientVecEnv(Unlucky, num_envs=1, **UNLUCKY))
+    judge, ours = sb3.EvalCallback(judged, n_eval_episodes=7, eval_freq=64), FaultCallback()
+    PPO("MlpPolicy", envs, n_steps=64, n_epochs=1, **SMALL).learn(256, callback=[ours, judge])
+    envs.close(), judged.close()
+    assert (judge.best_mean_reward, judge.last_mean_reward, judge.cut_episodes) == (10, 10, 6)
+    assert ours.faults > 6
+    assert set(load_results(tmp_path).r) == {10}
+
+
+@pytest.mark.parametrize("callback", [False, True])
+def test_a_plain_wrapper_is_mended_by_the_callback_or_gives_advice(caplog, callback):
+    with ResilientEnv(Unlucky, **UNLUCKY) as env:
+        model = PPO("MlpPolicy", env, n_steps=76, batch_size=38, n_epochs=1, **SMALL)
+        model.learn(76, callback=FaultCallback() if callback else None)
+    assert sum(len(batch.actions) for batch in model.rollout_buffer.get(38)) == 76 - 3 * callback
+    assert ("is invented" in caplog.text) != callback
+
+
+class Flipper(BitFlippingEnv):
+    """Every real step changes its state."""
+
+    def __init__(self):
+        super().__init__(n_bits=6, max_steps=6)
+
+    def step(self, action):
+        if random.random() < 0.1:
+            raise ConnectionResetError
+        return super().step(action)
+
+
+@pytest.mark.parametrize("callback", [False, True])
+def test_her_samples_invented_steps_only_without_the_callback(callback):
+    envs = ResilientVecEnv(Flipper, num_envs=2, isolation="none", fault_budget=None)
+    options = {"replay_buffer_class": HerReplayBuffer, "learning_starts": 100, "buffer_size": 150}
+    model = DQN("MultiInputPolicy", envs, train_freq=32, **options, **SMALL)
+    model.learn(500, callback=FaultCallback() if callback else None)
+    batch = model.replay_buffer.sample(3000)
+    envs.close()
+    before, after = batch.observations["observation"], batch.next_observations["observation"]
+    assert bool((before == after).all(-1).any()) != callback

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, cli
 
 
 @pytest.fixture
@@ -60,3 +60,19 @@ def test_it_fails_with_a_message_for_an_env_that_cannot_work(drill, env, text):
     assert text in output
     assert "drill.py" not in output
     assert "\x1b" not in output
+
+
+@pytest.mark.slow
+def test_it_strikes_an_envs_own_simulator_alone(drill):
+    result = drill("tests.support.owning:Owner", "--faults", "2")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert ") alone: stepping after" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["drill --faults 1", "evaluate --policy random --seeds 9"])
+def test_fault_on_names_an_exception(tmp_path, command):
+    argv = [*command.split(), "tests.support.owning:Failing"]
+    assert "Severed" in cli(tmp_path, *argv, status=1, TMPDIR=str(tmp_path))
+    cli(tmp_path, *argv, "--fault-on", "tests.support.owning:Severed", TMPDIR=str(tmp_path))
+    assert "Severd" in cli(tmp_path, *argv, "--fault-on", "tests.support.owning:Severd", status=1)

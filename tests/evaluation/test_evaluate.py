@@ -13,6 +13,7 @@ pytest.importorskip("zmq")
 from envpool_mgr import Command, ConfigError, GrpcEnv, GrpcServer, evaluate, read_evaluation
 from envpool_mgr._evaluation.settings import name_of
 from tests.support import cli, cli_process, until, zmq_sim
+from tests.support.envs import Puppet
 
 OLD = Path(__file__).parent / "data/results-v1.jsonl"
 
@@ -148,3 +149,17 @@ def test_format_1_opens_whole_and_resumes(tmp_path):
         copy.write_text(OLD.read_text().replace(old_text, new_text))
         with pytest.raises(ConfigError, match=message):
             read_evaluation(copy)
+
+
+def test_the_env_gets_the_users_own_scenario_and_the_run_resumes(tmp_path):
+    class Treasure(Puppet):
+        def reset(self, *, seed, options):
+            self.prize = options["prizes"].get(1, 0) * (options["goal"] == (1, 2))
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            return self.observe(), self.prize, True, False, {}
+
+    options = {"scenarios": [{"prizes": {1: 10}, "goal": (1, 2)}], "output": tmp_path / "out"}
+    first, again = (evaluate(Treasure, zmq_sim.policy, **options) for _ in range(2))
+    assert (first.returns, again) == ([10], first)

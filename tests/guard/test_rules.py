@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable
 from envpool_mgr._env.episode import snapshot
+from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.verdict import with_actions
 from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World
 
 
@@ -70,6 +72,72 @@ def test_an_exception_is_a_bug_unless_the_server_fails_two_probes(probes, is_bug
         assert world.step(0)[4] == {FAULT_KEY: "disconnect"}
         assert PROBE_TIMEOUT < world.time - began < PROBE_TIMEOUT + 1
     assert world.workers[0].is_ended != is_kept
+
+
+@pytest.mark.parametrize(("code", "info"), [(None, {}), (0, {}), (-9, {FAULT_KEY: "crash"})])
+def test_a_doubted_ending_is_true_unless_the_server_has_crashed(code, info):
+    world = described(fates(step="doubted"))
+    world.reset()
+    world.at(0.12, lambda: code is None or world.claims[0].exit(code))
+    assert world.step(0)[2:] == (not info, bool(info), info)
+
+
+@pytest.mark.parametrize(("fate", "info"), [("slow", {}), ("hang", {FAULT_KEY: "crash"})])
+def test_after_a_normal_exit_the_last_answer_gets_a_second(fate, info):
+    world = described(fates(step=fate), step_timeout=30)
+    world.reset()
+    began = world.time
+    world.at(0.1, lambda: world.claims[0].exit(0))
+    assert world.step(0)[4] == info
+    assert world.time - began < 1.2
+
+
+@pytest.mark.parametrize(("code", "faults"), [(0, 0), (1, 1)])
+def test_a_server_that_leaves_normally_after_an_episode_is_no_fault(code, faults):
+    world = described(fates(reset="ok disconnect"))
+    world.reset()
+    world.at(0.05, lambda: world.claims[0].exit(code))
+    world.reset()
+    assert (len(world.claims), sum(world.reporter.tally.counts.faults.values())) == (2, faults)
+
+
+class Tensor:
+    def detach(self):
+        return self
+
+    cpu = detach
+
+    def numpy(self):
+        return np.array([np.nan])
+
+
+@pytest.mark.parametrize("action", [{"wheels": (0, [np.inf]), "say": "go"}, Tensor()])
+def test_bad_data_is_the_policys_even_some_steps_after_its_action(action):
+    seen = Symptom("bad_data", "NaN")
+    assert ", 2 steps earlier, is not finite" in str(with_actions(seen, [action, 1, "go"]).error)
+    assert with_actions(seen, [1, "go"]) is seen
+
+
+def test_options_are_blamed_for_a_shape_only_if_the_env_is_right_without_them():
+    world = described(fates(reset="ok misfit ok misfit"))
+    world.reset()
+    with pytest.raises(ConfigError, match="spaces changed"):
+        world.reset(options={"size": 3})
+    world = described(fates(reset="ok misfit misfit"))
+    world.reset()
+    world.reset(options={"size": 3})
+    assert len(world.workers) == 2
+
+
+def test_a_replacement_is_told_its_number_and_what_is_carried_and_may_overwrite_once():
+    world = described(fates(step="crash crash"))
+    for number in range(3):
+        world.reset()
+        briefing = dict(world.workers[-1].commands)["build"][1]
+        assert (briefing.replacement_number, briefing.carried) == (number, number or None)
+        world.workers[-1].news |= {"carried": number + 1, "overwritten": "log.csv"}
+        world.step(number)
+    assert len(world.reporter.warnings) == 1
 
 
 def test_attempts_back_off_and_end_at_acquire_timeout():

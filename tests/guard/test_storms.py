@@ -15,7 +15,7 @@ from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, Interrupted, Worl
 
 ANY_CALL = ["slow", "late", "hang", "crash", "disconnect", "elsewhere", "bug"]
 FATES = {
-    "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "now", "now"],
+    "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "doubted", "now", "now"],
     "reset": [*ANY_CALL, "bad_data", "misfit", "unpicklable"],
     "lease": ["slow", "slow", "hang", "refused"],
     "launch": ["slow"],
@@ -73,8 +73,8 @@ class Storm:
         world, rng = self.world, self.rng
         if world.claims and rng.random() < 0.15:
             claim = world.claims[-1]
-            signal = rng.choice([claim.revoked, claim.reclaimed])
-            world.at(rng.choice([0, 0.05, 0.5]), lambda: signal.set("slot 0 was killed"))
+            news = rng.choice([claim.reclaimed.set, lambda: claim.exit(rng.choice([0, -9, -9]))])
+            world.at(rng.choice([0, 0.05, 0.5]), news)
         world.sleep(rng.choice([0, 0, 0.1, 30]))
         with contextlib.suppress(Bug, Interrupted, ResetNeeded, EnvPoolError):
             request(interrupt_at=rng.randrange(8) if rng.random() < 0.15 else None)

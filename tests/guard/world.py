@@ -18,7 +18,6 @@ from envpool_mgr._env.guard import TRANSITIONS, Guard
 from envpool_mgr._env.reporter import Reporter
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
-from envpool_mgr._env.tenure import until
 from envpool_mgr._waiting import Signal, Wait
 
 PROBE_TIMEOUT = 4
@@ -40,6 +39,7 @@ TROUBLES = {
     "bad_data": Symptom("bad_data", "NaN"),
     "misfit": Symptom("bad_data", "wrong shape", is_misfit=True),
     "stalled": Symptom("stalled", "no tick"),
+    "doubted": Symptom("disconnect", "it ended", doubted_ending="hung up"),
     "bug": Symptom(None, "Bug", error=Bug()),
 }
 
@@ -51,18 +51,20 @@ class FakeWorker:
         self.world, self.pid, self.is_isolated = world, len(world.workers), world.is_isolated
         self.is_idle, self.is_ended, self.is_freed, self.gone = True, False, False, Signal()
         self.claim = self.answer = self.observation = None
-        self.commands, self.count = [], itertools.count()
+        self.commands, self.count, self.news = [], itertools.count(), {}
         world.workers.append(self)
 
     def send(self, operation, args):
         world = self.world
         assert self.is_idle, "two commands at once"
         assert not self.is_ended, "a command for an env that has been ended"
-        if self.claim is not None:
+        if operation == "confirm_ending":
+            args = self.commands[-1][1]
+        elif self.claim is not None:
             assert self.claim.lost is None, "a lease is used after its loss"
             assert self.claim.outcome is None, "a lease is used after it went back"
             assert not self.claim.is_offered, "a lease is used while it is on offer"
-        fate = world.fate(operation)
+        fate = "now" if operation == "confirm_ending" else world.fate(operation)
         if fate == "unpicklable":
             raise Bug
         self.is_idle = False
@@ -107,10 +109,10 @@ class FakeWorker:
         self.is_ended = self.is_freed = True
 
     def _answer(self, operation, args, fate):
-        if fate in TROUBLES:
+        if fate in TROUBLES and (self.claim or fate != "doubted"):
             self.answer = TROUBLES[fate]
-        elif operation in ("reset", "step"):
-            ends = operation == "step" and self.world.rng.random() < 0.2
+        elif operation in ("reset", "step", "confirm_ending"):
+            ends = operation != "reset" and (operation != "step" or self.world.rng.random() < 0.2)
             self.answer = (self.pid, next(self.count), args[0]), 1.0, ends, False, {}
         elif operation == "build":
             self.answer = (DESCRIPTION if args[-1] else None,)
@@ -126,7 +128,7 @@ class FakeClaim:
         self.world, self.worker, worker.claim = world, worker, self
         self.instance = self.slot, self.generation = 0, len(world.claims)
         self.revoked, self.reclaimed = Signal(), Signal()
-        self.outcome, self.is_offered = None, False
+        self.outcome, self.is_offered, self.exit_code = None, False, None
         world.claims.append(self)
 
     @property
@@ -134,12 +136,20 @@ class FakeClaim:
         return self.revoked.value
 
     async def just_died(self):
-        await until(self.world, self.revoked, 0.05)
+        await self.revoked.within(0.05, self.world.now)
         return self.lost is not None
+
+    def exit(self, code):
+        if not self.revoked.is_set:
+            self.exit_code = code
+            self.revoked.set(f"slot 0 exited with code {code}")
+
+    async def has_crashed(self, has_hung_up):
+        return await self.just_died() and self.exit_code != 0
 
     async def passes_probe(self, timeout=PROBE_TIMEOUT):
         passes = self.world.fate("probe") != "hang"
-        await until(self.world, self.revoked, 0.1 if passes else timeout)
+        await self.revoked.within(0.1 if passes else timeout, self.world.now)
         return passes and self.lost is None
 
     async def renew(self, worked):
@@ -199,14 +209,14 @@ class World:
     def now(self):
         return self.time
 
-    stopwatch = now
+    stopwatch, made_at = now, 0.0
 
     def memory_of(self, pid):
         return self.memory
 
     async def load(self, deadline):
         if self.fate("launch") == "slow":  # a warm process is waited for
-            await until(self, Signal(), 1)
+            await Signal().within(1, self.now)
         (worker := FakeWorker(self)).send("load", ())
         return worker, None
 
@@ -215,7 +225,7 @@ class World:
             return None
         assert all(claim.outcome for claim in self.claims), "two leases at once"
         fate = self.fate("lease")
-        await until(self, Signal(), {"hang": timeout, "slow": min(2, timeout)}.get(fate, 0))
+        await Signal().within({"hang": timeout, "slow": min(2, timeout)}.get(fate, 0), self.now)
         if fate in ("hang", "refused"):
             raise PoolUnavailable("no instance")
         return FakeClaim(self, self.workers[-1])

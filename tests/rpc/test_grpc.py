@@ -22,6 +22,7 @@ from envpool_mgr import (
     GrpcProbe,
     GrpcServer,
     RemoteEnvError,
+    read_incidents,
 )
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.channels import open_channel
@@ -29,7 +30,8 @@ from envpool_mgr._rpc.values import read_value, write_value
 from envpool_mgr.testing import FaultInjector
 from tests.env.test_invisible import play, same
 from tests.env.test_shared_values import VALUES
-from tests.support import ROOT, output_of, served
+from tests.support import ROOT, kill, output_of, served, until
+from tests.support.owning import Severed
 
 SERVE = [sys.executable, "-m", "envpool_mgr", "serve-env"]
 OBEDIENT = "tests.support.served:Obedient"
@@ -272,3 +274,23 @@ def test_code_generated_from_the_proto_file_talks_to_the_server(obedient, tmp_pa
         print(reply.reward, reply.observation.tensor.dtype, list(reply.observation.tensor.shape))
     """
     assert output_of(tmp_path, source, obedient.address) == "1.0 float64 [2]\n"
+
+
+def test_a_segfault_leaves_its_stack_and_fault_on_knows_a_served_type(make_pool, make_env):
+    pool = make_pool(GrpcServer(OBEDIENT), size=2)
+    env = make_env(GrpcEnv, pool=pool, isolation="none", fault_on=Severed)
+    env.reset()
+    assert env.step("severed")[4] == {FAULT_KEY: "disconnect"}
+    env.reset()
+    assert FAULT_KEY in env.step("segfault")[4]
+    until(lambda: len([i for i in read_incidents(pool.log_dir) if "in segfault" in i.stack]) == 2)
+
+
+@pytest.mark.parametrize("factory", ["Owner", "hiding_owner"])
+def test_the_death_of_a_served_envs_own_simulator_is_a_crash(make_pool, make_env, factory):
+    pool = make_pool(GrpcServer(f"tests.support.owning:{factory}"))
+    env = make_env(GrpcEnv, pool=pool, isolation="none")
+    kill(pid := int(env.reset()[0][0]))
+    assert env.step(0)[2:] == (False, True, {FAULT_KEY: "crash"})
+    assert env.last_fault.exit_code == -9
+    assert env.reset()[0][0] != pid

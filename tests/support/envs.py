@@ -90,6 +90,21 @@ class Buggy(Puppet):
         return {}["speed"] if self.steps == 3 else super().step(action)
 
 
+class Unlucky(Puppet):
+    """A whole episode returns 10. Three in ten are cut at their second step. Carry `episodes`."""
+
+    episodes = 0
+
+    def reset(self, **kwargs):
+        self.episodes += 1
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if self.steps == 1 and self.episodes % 10 in (2, 5, 8):
+            raise ConnectionResetError
+        return super().step(0)[0], 1.0, self.steps == 10, False, {}
+
+
 def segfault(env=None):
     ctypes.string_at(0)
 

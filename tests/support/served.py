@@ -6,7 +6,8 @@ import pathlib
 import numpy as np
 from gymnasium import spaces
 
-from tests.support.envs import SPACES, Echo, Puppet, hang
+from tests.support.envs import SPACES, Echo, Puppet, hang, segfault
+from tests.support.owning import Severed
 
 
 def every_space():
@@ -26,6 +27,10 @@ class Obedient(Puppet):
             raise Stuck("in the mud")
         if action == "hang":
             hang()
+        if action == "segfault":
+            segfault()
+        if action == "severed":
+            raise Severed("the line is dead")
         if action == "odd info":
             return self.observe(), 0, False, False, {"map": pathlib.PurePath("a"), 3: {"n": [1]}}
         if isinstance(action, dict):

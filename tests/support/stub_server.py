@@ -8,7 +8,8 @@ Files in FOLDER steer it while it runs:
     deaf-PID    pings are not answered
     outage      exit on any reset
 
-The flag `one-client` serves a single connection at a time. A reset with seed 13 ends the process.
+The flag `one-client` serves a single connection at a time. With `one-episode` it exits normally
+after its fifth step, as it does on the line `leave`. A reset with seed 13 ends the process.
 """
 
 import os
@@ -45,6 +46,8 @@ class Handler(socketserver.StreamRequestHandler):
             elif word == "leak":
                 leaked.append(b"x" * int(argument))
             self.wfile.write(f"{os.getpid()} {steps}\n".encode())
+            if word == "leave" or (steps == 5 and "one-episode" in flags):
+                os._exit(0)
 
 
 if is_set("no-start"):

@@ -14,10 +14,10 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from envpool_mgr import FAULT_KEY
+from envpool_mgr import FAULT_KEY, ResilientEnv
 from envpool_mgr.extend import FAULT_KINDS
 from envpool_mgr_adapters.rllib import _registry
-from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY
+from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY, GuardedMultiAgentEnv
 
 _KEY = "envpool"
 
@@ -35,6 +35,11 @@ class FaultCallback(RLlibCallback):
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         _registry.check_room(algorithm.config)
         _registry.keep_spaces(algorithm)
+
+    def on_environment_created(self, *, env: Any, **kwargs: Any) -> None:
+        for each in getattr(env.unwrapped, "envs", ()):
+            if isinstance(core := each.unwrapped, ResilientEnv | GuardedMultiAgentEnv):
+                core.take_charge_of_faults()
 
     def on_episode_end(
         self,

@@ -23,6 +23,7 @@ class GuardedMultiAgentEnv(MultiAgentEnv):
         self.possible_agents = list(self.observation_spaces)
         self.agents = list(self.possible_agents)
         self.metadata, self.render_mode = env.metadata, env.render_mode
+        self.take_charge_of_faults = env.take_charge_of_faults
         super().__init__()  # type: ignore[no-untyped-call]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:

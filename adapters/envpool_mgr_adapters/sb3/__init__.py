@@ -4,6 +4,8 @@ from envpool_mgr.extend import needs_extra
 
 with needs_extra("sb3"):
     from envpool_mgr_adapters.sb3._callback import FaultCallback
+    from envpool_mgr_adapters.sb3._evaluation import EvalCallback, evaluate_policy
+    from envpool_mgr_adapters.sb3._monitor import VecMonitor
     from envpool_mgr_adapters.sb3._vec_env import ResilientVecEnv
 
-__all__ = ["FaultCallback", "ResilientVecEnv"]
+__all__ = ["EvalCallback", "FaultCallback", "ResilientVecEnv", "VecMonitor", "evaluate_policy"]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -21,6 +22,26 @@ if TYPE_CHECKING:
 def is_invented(info: dict[str, Any]) -> bool:
     """A step that `penalty` has made real is terminated."""
     return FAULT_KEY in info and bool(info["TimeLimit.truncated"])
+
+
+@contextlib.contextmanager
+def in_charge_of(envs: VecEnv) -> Iterator[None]:
+    """Meanwhile, the envs do not warn that their invented steps are trained on."""
+    core = envs.unwrapped
+    was_in_charge = getattr(core, "has_fault_callback", False)
+
+    def tell(is_in_charge: bool) -> None:
+        vars(core)["has_fault_callback"] = is_in_charge
+        if core.has_attr("take_charge_of_faults"):
+            core.env_method("take_charge_of_faults", is_in_charge)
+
+    tell(True)
+    try:
+        yield
+    finally:
+        # After an error in a worker, a `SubprocVecEnv` can be asked nothing more.
+        with contextlib.suppress(EOFError, OSError):
+            tell(was_in_charge)
 
 
 class ResilientVecEnv(VecEnv):

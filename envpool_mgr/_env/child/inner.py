@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import math
@@ -15,24 +16,41 @@ import numpy as np
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
+from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child.agents import Packed, is_multi_agent
+from envpool_mgr._env.child.carried import Carried
+from envpool_mgr._env.child.connections import Connections
 from envpool_mgr._env.child.observations import compile_agents_check, compile_check
 from envpool_mgr._env.child.old_gym import as_gymnasium
-from envpool_mgr._env.faults import Faulted, Step, Symptom
-from envpool_mgr._env.spec import deadlines
+from envpool_mgr._env.child.overwrites import watch_for_overwrites
+from envpool_mgr._env.child.simulators import PATIENCE_SECONDS, OwnSimulators, SimulatorLost
+from envpool_mgr._env.faults import Faulted, Step, Symptom, spaces_changed
+from envpool_mgr._env.spec import building
 from envpool_mgr._env.spec.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
 
+# The operations whose result is a step.
+GIVE_STEPS = ("step", "reset", "confirm_ending")
 _SEQUENCES, _ARRAYS = (tuple, list), (np.ndarray, tuple, list)
 
 
 class InnerEnv:
-    """Each method is an operation that a worker can run. What one raises goes to `symptom_of`."""
+    """Each method is an operation that a worker can run. What one raises goes to `symptom_of`.
+
+    Attributes:
+        news: For the guard: what is to be `carried`, or was `overwritten`.
+    """
 
     _env: gym.Env[Any, Any]
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_own_process: bool = False) -> None:
+        self._has_own_process = has_own_process
         self._rules = [as_predicate(None)]
+        self._simulators: OwnSimulators | None = None
+        self._connections: Connections | None = None
+        self.news: dict[str, Any] = {}
+        self._saved: bytes | None = None
+        self._may_have_stepped = False
 
     @property
     def is_built(self) -> bool:
@@ -47,7 +65,7 @@ class InnerEnv:
         if keywords := recipe.load("keywords"):
             self._factory = functools.partial(self._factory, **keywords)
         self._is_multi_agent = recipe.load("multi_agent")
-        self._tick = recipe.load("tick")
+        self._tick, self._check, self._carry = map(recipe.load, ("tick", "check", "carry"))
         self._rules = [as_predicate(recipe.load("fault_on"))]
         if backend_rule is not None:
             self._rules.append(load_rule(backend_rule))
@@ -61,15 +79,21 @@ class InnerEnv:
     def build(
         self,
         endpoint: Endpoint | None,
-        limits: deadlines.Deadlines,
+        briefing: building.Briefing,
         attributes: dict[str, Any],
         describe: bool,
     ) -> Description | None:
-        token = deadlines.building.set(limits)
+        if self._has_own_process:
+            patience = min(PATIENCE_SECONDS, briefing.deadlines.step_timeout / 4)
+            self._simulators = OwnSimulators(patience)
+            if briefing.replacement_number:
+                watch_for_overwrites(briefing.made_at, lambda p: self.news.update(overwritten=p))
+        self._connections = None if endpoint is None else Connections(endpoint)
+        token = building.briefing.set(briefing)
         try:
             env = self._factory() if endpoint is None else self._factory(endpoint)
         finally:
-            deadlines.building.reset(token)
+            building.briefing.reset(token)
         if is_multi_agent(env) and not self._is_multi_agent:
             raise ConfigError(
                 "factory returns a multi-agent env. Use ResilientParallelEnv, or for RLlib call "
@@ -83,12 +107,19 @@ class InnerEnv:
         description = Description.of(env) if describe else None
         for name, value in attributes.items():
             env.set_wrapper_attr(name, value)
+        self._carried, self._saved = Carried(env, self._carry), briefing.carried
+        if self._saved is not None:
+            self._carried.restore(self._saved)
+        self._first_space = copy.deepcopy(env.observation_space)
         if "_check_observation" not in vars(self):
             self.expect(env.observation_space)
         return description
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         """Answers in the form of a step, so that both travel the same way."""
+        self._save_if_stepped()
+        if self._simulators is not None:
+            self._simulators.call_begins()
         result = self._env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError("The env's reset must return (observation, info).")
@@ -99,9 +130,17 @@ class InnerEnv:
             # Many envs count only in step, which is where a real mistake will show.
             with contextlib.suppress(Exception):
                 self._last_tick = self._read_tick(info)
+        if self._simulators is not None:
+            self._simulators.episode_began()
+        if self._connections is not None:
+            self._connections.find()
+        self._save()
+        self._may_have_stepped = True
         return observation, 0.0, False, False, info
 
     def step(self, action: Any) -> Step:
+        if self._simulators is not None:
+            self._simulators.call_begins()
         result = self._env.step(action)
         if not isinstance(result, _SEQUENCES) or len(result) != 5:
             raise ConfigError(
@@ -116,7 +155,15 @@ class InnerEnv:
             if before is not None and not tick > before:
                 raise Faulted(Symptom("stalled", f"the tick went from {before} to {tick}"))
             self._last_tick = tick
-        return result
+        if self._check is not None and not self._passes_check(*result[:2], result[4]):
+            raise Faulted(Symptom("bad_data", "the step fails its check"))
+        return self._end_episode(result) if result[2] or result[3] else result
+
+    def confirm_ending(self) -> Step:
+        """The step that was held back, once the guard has found the server alive."""
+        self._save()
+        self._may_have_stepped = False
+        return self._ending
 
     def observation_recall(self) -> Callable[[], Any] | None:
         """If the env's results are always new objects, what makes its last observation again."""
@@ -134,22 +181,34 @@ class InnerEnv:
         return (True, None) if inspect.ismethod(value) else (False, value)
 
     def set_attr(self, name: str, value: Any, force: bool) -> bool:
-        return self._env.set_wrapper_attr(name, value, force=force)
+        is_set = self._env.set_wrapper_attr(name, value, force=force)
+        self._save_change()
+        return is_set
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._env.get_wrapper_attr(name)(*args, **kwargs)
+        result = self._env.get_wrapper_attr(name)(*args, **kwargs)
+        self._save_change()
+        return result
 
     def close(self) -> None:
         if (env := vars(self).pop("_env", None)) is not None:
+            with contextlib.suppress(Exception):  # it must be closed all the same
+                self._save_if_stepped()
             env.close()
 
-    def symptom_of(self, error: BaseException) -> Symptom:
+    def symptom_of(self, error: BaseException, operation: str) -> Symptom:
         """Sorts an exception into a fault, or one that may be the user's bug."""
         if isinstance(error, Faulted):
-            return error.symptom
+            return self._explain(error.symptom)
         stack, detail = "".join(traceback.format_exception(error)), describe_error(error)
         if isinstance(error, InstanceLost):
             return Symptom("disconnect", detail, stack, is_elsewhere=True)
+        if isinstance(error, SimulatorLost):
+            return _crash(error, stack)
+        # A missing attribute is an answer, for which nobody should wait.
+        is_answer = isinstance(error, EnvPoolError) or operation == "get_attr"
+        if self._simulators and not is_answer and (lost := self._simulators.cause_of_error(error)):
+            return _crash(lost, stack)
         try:
             # Our own give-up errors must get out, even past fault_on=Exception.
             named = not isinstance(error, EnvPoolError) and any(r(error) for r in self._rules)
@@ -162,6 +221,52 @@ class InnerEnv:
             late = isinstance(error, TimeoutError)
             return Symptom("timeout" if late else "disconnect", detail, stack)
         return Symptom(None, detail, stack, error)
+
+    def _explain(self, symptom: Symptom) -> Symptom:
+        """Looks for the cause of what our own checks have found."""
+        if symptom.kind != "bad_data":
+            return symptom
+        self._may_have_stepped = False
+        if self._saved is not None:
+            self._carried.restore(self._saved)  # a NaN would stay in the statistics for good
+        if self._simulators and (lost := self._simulators.cause_of_result(symptom.detail)):
+            return _crash(lost, "")
+        if symptom.is_misfit and (space := self._env.observation_space) != self._first_space:
+            error = spaces_changed(f"its observation space was {self._first_space}, and is {space}")
+            return Symptom(None, describe_error(error), error=error)
+        return symptom
+
+    def _end_episode(self, ending: Step) -> Step:
+        """An env may catch its simulator's death, and call that the end of the episode."""
+        if self._simulators and (lost := self._simulators.cause_of_result()):
+            raise lost
+        self._ending, connections = ending, self._connections
+        if connections is not None and not connections.are_open():
+            detail = "the env ended its episode, and its server has gone"
+            doubt: Any = "hung up" if connections.files else "unconnected"
+            raise Faulted(Symptom("disconnect", detail, doubted_ending=doubt))
+        return self.confirm_ending()
+
+    def _save(self) -> None:
+        if self._carried:
+            self.news["carried"] = self._saved = self._carried.save()
+
+    def _save_if_stepped(self) -> None:
+        """For an episode that the caller has ended, and not the env."""
+        if self._may_have_stepped:
+            self._may_have_stepped = False
+            self._save()
+
+    def _save_change(self) -> None:
+        # Before the first episode, the guard makes each call again on a replacement.
+        if self._saved is not None:
+            self._save()
+
+    def _passes_check(self, observation: Any, reward: Any, info: dict[str, Any]) -> bool:
+        if self._is_multi_agent:
+            reward, info = info["rewards"], info["infos"]
+        verdict = self._check(observation, reward, info)
+        return bool(verdict.all() if hasattr(verdict, "all") else verdict)
 
     def _read_tick(self, info: dict[str, Any]) -> Any:
         if self._is_multi_agent:  # a function gets all agents' infos, and a key is in any of them
@@ -177,6 +282,10 @@ class InnerEnv:
         if tick is None:
             raise ConfigError("tick must give a counter; it gave None.")
         return tick.copy() if isinstance(tick, np.ndarray) else tick
+
+
+def _crash(lost: SimulatorLost, stack: str) -> Symptom:
+    return Symptom("crash", str(lost), stack, exit=Exit(lost.exit_code, cause=str(lost)))
 
 
 def _is_finite(reward: Any) -> bool:

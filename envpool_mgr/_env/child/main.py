@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 from gymnasium.spaces import Box
 
 from envpool_mgr._backends.process import Exit
-from envpool_mgr._env.child.inner import InnerEnv
+from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
+from envpool_mgr._env.child.offspring import offspring
 from envpool_mgr._env.faults import Step, Symptom
 from envpool_mgr._env.process.channel import STEP, STEP_WITH_INFO, End
 from envpool_mgr._env.process.portable import Warned, dump_error
@@ -32,7 +33,8 @@ class _Child:
     def __init__(self, channel: End, *shared: SharedValues) -> None:
         self._channel = channel
         self._actions, self._results, self._infos = shared
-        self._inner = InnerEnv()
+        self._inner = InnerEnv(has_own_process=True)
+        offspring()  # before the user's modules take their own references to what it overhears
         self._has_closed = False
         dumps(Box(0, 1))  # the first time is slow, and a warm process can do it ahead
         self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
@@ -44,11 +46,13 @@ class _Child:
         """Returns the exit code."""
         channel, inner = self._channel, self._inner
         while not self._has_closed and (request := channel.receive()):
+            operation = "step"
             try:
                 if request == STEP:
                     reply = self._put(inner.step(self._actions.get(None)))
                 else:
-                    reply = self._run(*loads(request))
+                    operation, args = loads(request)
+                    reply = self._run(operation, args)
             except SystemExit as error:
                 ending = Exit(error.code if isinstance(error.code, int) else int(bool(error.code)))
                 message = f": {describe_error(error)}" if error.code != ending.code else ""
@@ -59,12 +63,12 @@ class _Child:
                 raise
             except BaseException as error:
                 self._infos.close()  # it may have turned, and the wrapper will not hear of that
-                symptom = inner.symptom_of(error)
+                symptom = inner.symptom_of(error, operation)
                 pickled = symptom.error is not None and dump_error(symptom.error)
                 reply = ("symptom", replace(symptom, error=None), pickled)
             if type(reply) is tuple:
                 self._send(*reply)
-            elif self._warned:
+            elif self._warned or inner.news:
                 self._send("step", None, reply != STEP, None)
             else:
                 channel.signal(reply)
@@ -72,15 +76,16 @@ class _Child:
 
     def _send(self, *reply: Any) -> None:
         warned = [self._warned.popleft() for _ in range(len(self._warned))]
-        self._channel.send(pickle.dumps((warned, *reply)))
+        news, self._inner.news = self._inner.news, {}
+        self._channel.send(pickle.dumps((warned, news, *reply)))
 
     def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
         if operation == "step":
             return self._put(self._inner.step(self._actions.get(*args)))
-        if operation == "reset":
-            return self._put(self._inner.reset(*args))
         self._has_closed = operation == "close"
         result = getattr(self._inner, operation)(*args)
+        if operation in GIVE_STEPS:
+            return self._put(result)
         return "value", _dump(result, f"The result of {operation}")
 
     def _put(self, step: Step) -> Any:

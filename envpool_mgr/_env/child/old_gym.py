@@ -22,6 +22,12 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
     """`env` itself if it has today's API. Raises `ConfigError` if it is no env at all."""
     if not all(hasattr(env, name) for name in ("reset", "step")) or isinstance(env, type):
         raise ConfigError(f"factory must return a gymnasium.Env; got {env!r}.")
+    if _is_batched(env):
+        raise ConfigError(
+            f"factory must return one env, and {type(env).__name__} is a batch of them. Give a "
+            "factory of one to ResilientVectorEnv(factory, num_envs=...), or for Stable-Baselines3 "
+            "to ResilientVecEnv."
+        )
     for name in ("observation_space", "action_space"):
         if as_space(getattr(env, name, None)) is None:
             raise ConfigError(
@@ -58,6 +64,13 @@ def as_metadata(metadata: Any) -> dict[str, Any]:
     """Metadata with `render_modes`, which Gym spelled with a dot."""
     found = dict(metadata) if isinstance(metadata, dict) else {}
     return {"render_modes": found.pop("render.modes", []), **found}
+
+
+def _is_batched(env: Any) -> bool:
+    if isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_wait"):
+        return True
+    core = getattr(env, "unwrapped", env)  # simulators on a GPU batch inside a plain `Env`
+    return hasattr(core, "single_observation_space") and getattr(core, "num_envs", 1) > 1
 
 
 def _part(space: Any) -> gym.Space[Any]:

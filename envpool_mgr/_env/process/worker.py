@@ -43,6 +43,8 @@ class Worker(Protocol):
     is_idle: bool
     # Set once nothing is left of the env.
     gone: Signal[None]
+    # The latest of each kind of `InnerEnv.news`.
+    news: dict[str, Any]
 
     @property
     def pid(self) -> int: ...
@@ -75,6 +77,7 @@ class ProcessWorker:
 
     def __init__(self, path: list[str]) -> None:
         self.is_idle = True
+        self.news: dict[str, Any] = {}
         self._hung_up_at: float | None = None
         with contextlib.ExitStack() as opened:
             # Memory with no name: it goes with its last user, however that ends.
@@ -125,7 +128,8 @@ class ProcessWorker:
             return step
         if not reply:
             return None if reply is None else self._crash()
-        warned, kind, *content = pickle.loads(reply)
+        warned, news, kind, *content = pickle.loads(reply)
+        self.news |= news
         if kind == "step":
             pickled, has_info, pickled_info = content
             results = self._results.get(pickled, borrow)
@@ -137,7 +141,7 @@ class ProcessWorker:
             return step if kind == "step" else (loads(content[0]),)
         symptom: Symptom = content[0]
         if symptom.kind is None:
-            return replace(symptom, error=load_error(content[1], symptom.stack))
+            return replace(symptom, error=load_error(content[1], symptom.stack or symptom.detail))
         return symptom
 
     def wait(self, seconds: float, signal: Signal[Any]) -> Wait:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
 
 import gymnasium as gym
@@ -15,12 +15,14 @@ from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._env.child.old_gym import as_metadata, as_space
 from envpool_mgr._env.faults import Fault
-from envpool_mgr._env.spec.deadlines import Deadlines
-from envpool_mgr._env.spec.recipe import Description, Factory, Recipe, Tick, checked_factory
+from envpool_mgr._env.spec.building import Deadlines
+from envpool_mgr._env.spec.recipe import Check, Description, Factory, Recipe, Tick, checked_factory
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.log_dir import checked_path
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
 from envpool_mgr._pool.pool import Pool, info_of
+
+_CHECK = "a function of the observation, the reward and the info"
 
 
 class EnvOptions(TypedDict, total=False):
@@ -34,6 +36,8 @@ class EnvOptions(TypedDict, total=False):
     action_space: gym.Space[Any] | None
     fault_on: FaultRule | None
     tick: Tick | None
+    check: Check | None
+    carry: Sequence[str]
     penalty: Callable[[Fault], float | None] | None
     isolation: Literal["process", "none"]
     fault_budget: float | None
@@ -111,6 +115,8 @@ class EnvPlan:
             factory=checked_factory(factory, pooled=pool is not None),
             fault_on=options.get("fault_on"),
             tick=tick,
+            check=_function_of("check", options.get("check"), _CHECK, arguments=3),
+            carry=_names("carry", options.get("carry", ())),
             multi_agent=multi_agent,
         )
 
@@ -162,11 +168,19 @@ def _space(option: str, value: object) -> gym.Space[Any] | None:
     return space
 
 
-def _function_of(option: str, value: Any, wanted: str) -> Callable[[Any], Any] | None:
-    if value is not None and not (callable(value) and accepts(value, 1)):
+def _function_of(
+    option: str, value: Any, wanted: str, *, arguments: int = 1
+) -> Callable[..., Any] | None:
+    if value is not None and not (callable(value) and accepts(value, arguments)):
         raise ConfigError(f"{option} must be {wanted}; got {value!r}.")
-    checked: Callable[[Any], Any] | None = value
+    checked: Callable[..., Any] | None = value
     return checked
+
+
+def _names(option: str, value: object) -> list[str]:
+    if not (isinstance(value, list | tuple | set) and all(isinstance(n, str) for n in value)):
+        raise ConfigError(f"{option} must be a list of attribute names; got {value!r}.")
+    return list(value)
 
 
 def _share(option: str, value: object) -> float | None:

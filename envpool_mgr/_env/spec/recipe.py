@@ -21,6 +21,7 @@ from envpool_mgr._pickling import loads, pickled
 
 Factory = str | Callable[..., Any]
 Tick = str | Callable[[dict[str, Any]], Any]
+Check = Callable[[Any, Any, dict[str, Any]], object]
 
 
 class Description(NamedTuple):

@@ -1,0 +1,68 @@
+"""Tells whether an exception, or the end of an episode, came from the death of a simulator."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from envpool_mgr._backends.process import Exit
+from envpool_mgr._env.child.offspring import Death, offspring
+from envpool_mgr._errors import describe_error
+
+# A launcher takes a moment to pass on its child's status, and a script to exit after it hangs up.
+PATIENCE_SECONDS = 0.25
+
+
+class SimulatorLost(ConnectionError):
+    """A process that the env has started has died. It travels over gRPC too."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class OwnSimulators:
+    """For one env that may start processes. Deaths are told by their `Death.number`."""
+
+    def __init__(self, patience: float = PATIENCE_SECONDS) -> None:
+        self._offspring, self._patience = offspring(), patience
+        self._offspring.look()
+        self._outlived = self._before_call = self._before_episode = self._offspring.count
+
+    def call_begins(self) -> None:
+        """A death is old news once a whole step or reset has worked after it."""
+        self._offspring.glance()
+        self._outlived, self._before_call = self._before_call, self._offspring.count
+
+    def episode_began(self) -> None:
+        self._offspring.look()
+        if any(process.is_simulator for process in list(self._offspring.living.values())):
+            self._before_episode = self._offspring.count
+
+    def cause_of_error(self, error: BaseException) -> SimulatorLost | None:
+        sequel = f"the env raised {describe_error(error)}"
+        return self._await(lambda death: death.number > self._outlived, sequel, is_expected=True)
+
+    def cause_of_result(self, sequel: str = "the env ended its episode") -> SimulatorLost | None:
+        """An env may hide a killed simulator for many steps, so that counts for the episode."""
+
+        def counts(death: Death) -> bool:
+            is_fresh = death.number > self._outlived or (death.code or 0) < 0
+            return death.is_simulator and death.number > self._before_episode and is_fresh
+
+        return self._await(counts, sequel, is_expected=False)
+
+    def _await(
+        self, counts: Callable[[Death], bool], sequel: str, *, is_expected: bool
+    ) -> SimulatorLost | None:
+        deadline = time.monotonic() + self._patience
+        while True:
+            self._offspring.look()
+            deaths = [death for death in self._offspring.deaths.copy() if counts(death)]
+            if known := [(death.code, death.name) for death in deaths if death.code is not None]:
+                code, name = min(known)  # a signal says more than what a launcher makes of it
+                return SimulatorLost(f"the simulator ({name}) {Exit(code)}, and {sequel}", code)
+            may_follow = (is_expected or deaths) and self._offspring.living
+            if not may_follow or time.monotonic() >= deadline:
+                return None
+            time.sleep(0.005)
