@@ -1,5 +1,7 @@
 """Envs from PyPI, unchanged and with default options."""
 
+import copy
+
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
@@ -11,10 +13,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.filterwarn
 
 
 def play(env, steps=60):
-    env.action_space.seed(1)
+    actions = copy.deepcopy(env.action_space)  # sumo-rl makes a new one at each reset
+    actions.seed(1)
     seen = [env.reset(seed=1)]
     for _ in range(steps):
-        seen.append(step := env.step(env.action_space.sample()))
+        seen.append(step := env.step(actions.sample()))
         if step[2] or step[3]:
             seen.append(env.reset())
     return seen
@@ -78,7 +81,7 @@ def test_sumo_rl_trains_under_rllib(build, caplog):
     for _ in range(3):
         sampled = algorithm.train()["env_runners"]
         kinds += [kind for kind, n in sampled["envpool"]["faults_by_kind"].items() if n]
-        assert sampled["episode_len_min"] == 20
+        assert sampled["envpool"]["episode_len_mean"] == 20
         strike()
     assert kinds == ["crash", "timeout"]
     assert "Fault in" in caplog.text

@@ -81,6 +81,14 @@ def test_an_episode_or_a_long_life_clears_the_backoff():
     assert bench.slots[0].state == "backoff"
 
 
+def test_a_server_that_leaves_normally_after_each_episode_is_never_held_back():
+    bench = Bench(size=1)
+    for _ in range(5):
+        bench.lease()
+        bench.send(events.Exited(0, bench.slots[0].generation, "exited", clean=True))
+        assert bench.slots[0].state == "ready"
+
+
 def test_three_misses_condemn_and_fewer_only_withdraw():
     bench = Bench(size=1)
     bench.fails = failing(commands.Probe)

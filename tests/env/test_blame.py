@@ -11,7 +11,7 @@ from tests.support.envs import Puppet, once, raising
 @pytest.mark.parametrize("isolation", ["process", "none"])
 def test_a_step_that_fails_the_users_check_is_bad_data(make_env, isolation):
     def check(observation, reward, info):
-        return (observation < 100) & (info["frame"] == observation[0]) & (reward == 1)
+        return (np.asarray(observation) < 100) & (info["frame"] == observation[0]) & (reward == 1)
 
     env = make_env(Puppet, check=check, isolation=isolation)
     for spoil in (

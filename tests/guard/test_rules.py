@@ -154,6 +154,13 @@ def test_an_input_is_blamed_only_if_another_works_on_the_same_instance():
     assert described(fates(reset="crash crash crash crash crash")).reset(13)[0][2] == 13
 
 
+def test_a_reset_of_our_own_may_be_refused_but_a_bug_that_cost_the_env_raises():
+    troubles = "crash crash bug ok"
+    assert described(fates(reset=troubles)).reset(13)[0][2] == 13
+    with pytest.raises(Bug):
+        described(fates(reset=troubles, probe="hang ok")).reset(13)
+
+
 @pytest.mark.parametrize("probe", ["ok", "hang"])
 def test_a_factory_that_crashes_is_hopeless_unless_its_server_is_down(probe):
     world = World(fates(build="crash " * 5, probe=f"{probe} " * 5), acquire_timeout=100)
