@@ -43,11 +43,17 @@ class LoopThread:
 
     def _serve(self) -> None:
         self._loop.run_forever()
-        if tasks := asyncio.all_tasks(self._loop):
-            for task in tasks:
-                task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks, timeout=5.0))
-        self._loop.close()
+        close_loop(self._loop)
+
+
+def close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """For a loop that has stopped. Its tasks are cancelled first."""
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        with contextlib.suppress(RuntimeError):  # something has stopped it again
+            loop.run_until_complete(asyncio.wait(tasks, timeout=5.0))
+    loop.close()
 
 
 def call_from_thread(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:

@@ -39,7 +39,7 @@ class HttpVerbs(abc.ABC, Generic[Result]):
 
     @abc.abstractmethod
     def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Result:
-        """Sends a request, and gives any reply but 429, 502, 503 and 504.
+        """Sends a request, and gives the reply, unless that is 429 or 503, or a fault.
 
         Raises `InstanceLost`, `PoolUnavailable` or `PoisonInput`.
         """

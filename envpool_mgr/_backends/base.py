@@ -83,6 +83,10 @@ class Backend(abc.ABC):
         It may be dead or frozen, or have been stopped already. If this raises it is called again.
         """
 
+    def _knock(self, instance: Instance, timeout: float) -> None:
+        """As `probe`, but of an instance that has yet to be prepared or given its updates."""
+        self.probe(instance, timeout)
+
     def describe(self) -> str:
         """What it serves, the same in every run, with no secret. An evaluation records it."""
         return type(self).__name__

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import inspect
+import json as jsonlib
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from typing import Any
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.exchange import Exchange
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 
@@ -40,25 +42,41 @@ class TcpProbe(Probe):
 
 
 class HttpProbe(Probe):
-    """Passes if a GET of `path` gives a 2xx status. It ignores proxies and follows no redirect."""
+    """Passes if a GET of `path` gives a 2xx status. It ignores proxies and follows no redirect.
 
-    def __init__(self, path: str = "/health", *, headers: Mapping[str, str] | None = None) -> None:
+    Args:
+        json: A body to POST instead, so that the server does some real work.
+        expect: Text that the reply must contain, or a function of its text that must be true.
+    """
+
+    def __init__(
+        self,
+        path: str = "/health",
+        *,
+        headers: Mapping[str, str] | None = None,
+        json: Any = None,
+        expect: str | Callable[[str], object] = "",
+    ) -> None:
         if not isinstance(path, str) or "://" in path or any(c.isspace() for c in path):
             raise ConfigError(f"path must look like '/health'; got {path!r}.")
         self.path = path if path.startswith("/") else f"/{path}"
-        self._headers = dict(headers or {})
+        if not (isinstance(expect, str) or (callable(expect) and accepts(expect, 1))):
+            raise ConfigError(f"expect must be text, or a function of the reply; got {expect!r}.")
+        try:
+            self._body = None if json is None else jsonlib.dumps(json).encode()
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"json must be fit for JSON: {error}.") from None
+        kind = {"Content-Type": "application/json"} if self._body else {}
+        self._headers, self._expect = [*kind.items(), *dict(headers or {}).items()], expect
 
     def check(self, endpoint: Endpoint, timeout: float) -> None:
-        import http.client  # with ssl, it would add to every env's process
-
-        secure = endpoint.scheme == "https"
-        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        with closing(connect(endpoint.host, endpoint.port, timeout=timeout)) as connection:
-            connection.request("GET", self.path, headers=self._headers)
-            with connection.getresponse() as response:
-                response.read(65536)  # or the server logs a reset connection
+        method, expect = "POST" if self._body else "GET", self._expect
+        response = Exchange(endpoint, timeout).run(method, self.path, self._headers, self._body)
         if not 200 <= response.status < 300:
-            raise ConnectionError(f"GET {self.path} gave status {response.status}")
+            raise ConnectionError(f"{method} {self.path} gave status {response.status}")
+        text = response.body.decode(errors="replace")
+        if not (expect in text if isinstance(expect, str) else expect(text)):
+            raise ConnectionError(f"{method} {self.path} gave another reply than expected")
 
 
 class _FunctionProbe(Probe):

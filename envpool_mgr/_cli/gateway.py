@@ -1,33 +1,51 @@
 """`envpool-mgr gateway`."""
 
+import json
 import logging
 import os
 import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from envpool_mgr._backends.attached import Attached
+from envpool_mgr._backends.base import Instance
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
-from envpool_mgr._backends.probes import HttpProbe, Probe
+from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._backends.process import Process
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._references import resolve
 
 
-class _AllPaths(Probe):
-    def __init__(self, paths: list[str]) -> None:
-        self._probes = [HttpProbe(path) for path in paths]
+class _Replicas(Attached):
+    """The further probes may ask for weights, so only the first is made before those are pushed."""
 
-    def check(self, endpoint: Endpoint, timeout: float) -> None:
+    def __init__(self, urls: list[str], probes: list[HttpProbe]) -> None:
+        super().__init__(urls, probe=probes[0])
+        self._probes = probes
+
+    def probe(self, instance: Instance, timeout: float) -> None:
         for probe in self._probes:
-            probe.check(endpoint, timeout)
+            probe.check(instance.endpoint, timeout)
+
+    def _knock(self, instance: Instance, timeout: float) -> None:
+        super().probe(instance, timeout)
+
+
+def _probes(paths: list[str], body: str | None, expect: str) -> list[HttpProbe]:
+    try:
+        posted = None if body is None else json.loads(body)
+    except ValueError as error:
+        raise ConfigError(f"--health-json is not JSON: {error}.") from None
+    return [*map(HttpProbe, paths[:-1]), HttpProbe(paths[-1], json=posted, expect=expect)]
 
 
 def _hook(command: str) -> Callable[[Endpoint], None]:
@@ -56,6 +74,12 @@ def gateway(
         list[str] | None,
         typer.Option(help="A path that must give 2xx. Repeat it for more. Default: /health."),
     ] = None,
+    health_json: Annotated[
+        str | None, typer.Option(help="A body to POST to the last --health path.")
+    ] = None,
+    health_expect: Annotated[
+        str, typer.Option(help="Text that the reply from the last --health path must contain.")
+    ] = "",
     prepare: Annotated[
         str | None,
         typer.Option(help="A command that must succeed before a replica is let in. It gets {url}."),
@@ -63,6 +87,16 @@ def gateway(
     idempotent: Annotated[
         list[str] | None, typer.Option(help="A further route that is safe to repeat. * matches.")
     ] = None,
+    broadcast: Annotated[
+        list[str] | None, typer.Option(help="A further route that goes to every replica.")
+    ] = None,
+    fault_on: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Says whether a Reply is a fault."),
+    ] = None,
+    whole_streams: Annotated[
+        bool, typer.Option("--whole-streams", help="Read streams to their end, and fail over.")
+    ] = False,
     pin_header: Annotated[
         str, typer.Option(help="Requests with the same value go to the same replica.")
     ] = "X-Session-ID",
@@ -76,6 +110,9 @@ def gateway(
     probe_interval: float = DEFAULT_TIMEOUTS["probe_interval"],
     probe_timeout: float = DEFAULT_TIMEOUTS["probe_timeout"],
     max_body_bytes: Annotated[int, typer.Option(help="A larger request gets 413.")] = 128 * 2**20,
+    max_held_bytes: Annotated[
+        int, typer.Option(help="The most that it holds of requests and replies.")
+    ] = 512 * 2**20,
     metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics.")] = None,
     log_dir: Annotated[Path | None, typer.Option(help="For the incident journal.")] = None,
 ) -> None:
@@ -89,9 +126,11 @@ def gateway(
     allow_many_connections()
     token = os.environ.get(TOKEN_VARIABLE)
     check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
+    sys.path.insert(0, os.getcwd())
+    rule: Any = resolve("--fault-on", fault_on) if fault_on else None
     with (
         Pool(
-            Attached(urls, probe=_AllPaths(health or ["/health"])),
+            _Replicas(urls, _probes(health or ["/health"], health_json, health_expect)),
             name="gateway",
             capacity=capacity,
             prepare=_hook(prepare) if prepare and prepare.strip() else None,
@@ -109,6 +148,10 @@ def gateway(
             timeout=timeout,
             acquire_timeout=acquire_timeout,
             max_body_bytes=max_body_bytes,
+            max_held_bytes=max_held_bytes,
+            whole_streams=whole_streams,
+            broadcast=broadcast or (),
+            fault_on=rule,
         ) as served,
     ):
 

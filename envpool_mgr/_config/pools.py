@@ -162,7 +162,7 @@ def _arguments(table: dict[str, Any], parameters: dict[str, Any], folder: Path) 
 
 def _probe(value: Any) -> Any:
     if isinstance(value, dict):
-        refuse_unknown(value, ("path", "headers"), "key of probe")
+        refuse_unknown(value, ("path", "headers", "json", "expect"), "key of probe")
         converted("headers", value.get("headers", {}), "Mapping", Path())
         return HttpProbe(**value)
     if isinstance(value, str) and "://" in value:
@@ -182,4 +182,7 @@ def _gateway(table: Any, folder: Path) -> dict[str, Any]:
         known |= parameters_of(kind)
     del known["pool"], known["token"]  # a token comes from the environment
     refuse_unknown(table, known)
-    return _arguments(table, known, folder)
+    arguments = _arguments(table, known, folder)
+    if "fault_on" in arguments:
+        arguments["fault_on"] = resolve("fault_on", arguments["fault_on"])
+    return arguments

@@ -37,8 +37,16 @@ class Probe(Work):
     pass
 
 
+class Knock(Probe):
+    """A probe of an instance that has yet to be prepared or caught up."""
+
+
 class Prepare(Work):
     pass
+
+
+class CatchUp(Work):
+    """Bring an instance to the latest update. It has a time limit of its own."""
 
 
 class Stop(Work):
@@ -55,6 +63,8 @@ class Grant:
     slot: int
     generation: int
     waited: float
+    # The instance has to prove itself, and gets no other call meanwhile.
+    is_trial: bool = False
 
 
 @dataclass(slots=True)
@@ -74,6 +84,13 @@ class Revoke:
 @dataclass(slots=True)
 class Reclaim:
     """Asks for a lease back: at the end of its episode, or at once if it is on offer."""
+
+    ticket: Ticket
+
+
+@dataclass(slots=True)
+class Overdue:
+    """The instance has missed its probes, and is spared only for the call on this lease."""
 
     ticket: Ticket
 
@@ -105,5 +122,14 @@ class Announce:
 
 
 Command = (
-    Work | Grant | Refuse | Revoke | Reclaim | Reshuffle | NoteRestart | NoteRecovery | Announce
+    Work
+    | Grant
+    | Refuse
+    | Revoke
+    | Reclaim
+    | Overdue
+    | Reshuffle
+    | NoteRestart
+    | NoteRecovery
+    | Announce
 )

@@ -5,8 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-# How a lease ended: with nothing learned, with success, with "not now", in doubt, or surely bad.
-Outcome = Literal["unused", "worked", "busy", "suspect", "broken"]
+# How a lease ended: with nothing learned, with success, in doubt, in doubt because a call had no
+# answer in time, or surely bad.
+Outcome = Literal["unused", "worked", "suspect", "unanswered", "broken"]
+# What an instance did with a request that its peers answered: it said "not now"; it failed it; it
+# has failed many; or it failed an update, and so must not serve.
+Charge = Literal["busy", "wrong", "outlier", "stale"]
 # A slot and its generation.
 InstanceId = tuple[int, int]
 
@@ -26,6 +30,10 @@ class Preference:
     avoid: tuple[InstanceId, ...] = ()
     # The instance to wait for, as long as it lives.
     prefer: InstanceId | None = None
+    # The instances that have told it "not now". It gets one only if no other is in service.
+    skip: tuple[InstanceId, ...] = ()
+    # The call has a reply already, so it does not wait long for an instance that is down.
+    is_second_opinion: bool = False
 
 
 @dataclass(slots=True)
@@ -45,8 +53,39 @@ class Released:
     ticket: Ticket
     outcome: Outcome
     detail: str = ""
+
+
+@dataclass(slots=True)
+class Accused:
+    instance: InstanceId
+    charge: Charge
+    detail: str = ""
     # For "busy": how long the instance asked to be left alone, if it did.
     rest: float | None = None
+
+
+@dataclass(slots=True)
+class Awaited:
+    """A call on this lease waits for an answer, under a time-out of its own; or no longer does."""
+
+    ticket: Ticket
+    is_awaited: bool
+
+
+@dataclass(slots=True)
+class Updating:
+    """How the updates stand that go to every instance."""
+
+    # The number of the last one that has succeeded.
+    latest: int
+    is_running: bool
+    is_paused: bool
+
+
+@dataclass(slots=True)
+class Updated:
+    instance: InstanceId
+    number: int
 
 
 @dataclass(slots=True)
@@ -104,6 +143,8 @@ class Failed:
     misconfigured: bool = False
     # Nothing listens on its port.
     refused: bool = False
+    # It gave no answer in time, and may only be busy.
+    late: bool = False
 
 
 @dataclass(slots=True)
@@ -146,6 +187,10 @@ class Closed:
 Event = (
     Requested
     | Released
+    | Accused
+    | Awaited
+    | Updating
+    | Updated
     | EpisodeEnded
     | Vouched
     | Offered

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 
 from envpool_mgr._core.agenda import Agenda
@@ -9,6 +10,7 @@ from envpool_mgr._core.commands import Grant, Reclaim, Revoke
 from envpool_mgr._core.events import Preference, Requested, Ticket
 from envpool_mgr._core.rules import (
     LEAST_RETRIES,
+    LONGEST_OWN_REST,
     MAX_APART_DELAY,
     MAX_RETRY_DELAY,
     RETRY_SHARE,
@@ -18,7 +20,7 @@ from envpool_mgr._core.slot import Slot
 
 
 class Ledger:
-    """A plain request takes no longer in a larger pool, or with a longer queue."""
+    """No request takes longer with a longer queue, and no plain one in a larger pool."""
 
     def __init__(self, rules: Rules, slots: list[Slot], agenda: Agenda) -> None:
         self._capacity = rules.capacity
@@ -32,8 +34,12 @@ class Ledger:
         self._offers: dict[int, OrderedDict[Slot, None]] = {}
         self._offered_at: dict[Slot, int] = {}
         self._in_service: set[Slot] = set()
+        self._on_trial: dict[Slot, None] = {}
         self.service_changed = False
         self._preferences: dict[Ticket, Preference] = {}
+        # Waiters with the same preference can be served alike, so only the first is looked at.
+        self._queues: dict[Preference | None, OrderedDict[Ticket, int]] = {}
+        self._arrivals = itertools.count()
         self._nodes: dict[Ticket, str] = {}
         # Waiting retries that the budget may still hold back, or that must still run apart.
         self._budgeted: set[Ticket] = set()
@@ -61,6 +67,7 @@ class Ledger:
         ticket, preference = request.ticket, request.preference
         self.waiters[ticket] = (request.label, self._agenda.now)
         self._by_holder.setdefault(ticket.holder, {})[ticket] = None
+        self._queues.setdefault(preference, OrderedDict())[ticket] = next(self._arrivals)
         if request.node is not None:
             self._nodes[ticket] = request.node
         if preference is None:
@@ -80,13 +87,15 @@ class Ledger:
         """The waiters that avoid every instance, when none is about to be replaced."""
         return [
             ticket
-            for ticket, preference in self._preferences.items()
-            if preference.avoid
+            for preference, queue in self._queues.items()
+            if preference is not None
+            and preference.avoid
             and not all(s.drained for s in self._slots)
             and all(
-                s.drained or (s.state == "ready" and (s.index, s.generation) in preference.avoid)
+                s.drained or (s.state == "ready" and s.instance in preference.avoid)
                 for s in self._slots
             )
+            for ticket in queue
         ]
 
     def remove(self, ticket: Ticket) -> Slot | None:
@@ -105,6 +114,7 @@ class Ledger:
         slot = self.leases.pop(ticket, None)
         if slot is not None:
             del slot.leases[ticket]
+            slot.awaited.pop(ticket, None)
             self.review(slot)
         return slot
 
@@ -132,6 +142,12 @@ class Ledger:
         if slot.in_service != (slot in self._in_service):
             self._in_service ^= {slot}
             self.service_changed = True
+        if slot.in_service and slot.on_trial:
+            self._on_trial[slot] = None
+            self.service_changed |= not load  # or calls would pass their leases on without end
+        elif slot in self._on_trial:
+            del self._on_trial[slot]
+            self.service_changed = True
         has_room = slot.in_service and load < self._capacity
         before = self._offered_at.get(slot)
         if has_room and before == load:
@@ -146,7 +162,8 @@ class Ledger:
 
     def grant_next(self) -> Slot | None:
         """Gives the first waiter that can be served the least loaded slot that suits it."""
-        for ticket in self.waiters if self._offers else ():
+        firsts = [next(iter(queue.items())) for queue in self._queues.values() if self._offers]
+        for ticket, _ in sorted(firsts, key=lambda first: first[1]):
             if (slot := self._choose(ticket)) is not None:
                 self._grant(ticket, slot)
                 return slot
@@ -154,6 +171,9 @@ class Ledger:
 
     def _choose(self, ticket: Ticket) -> Slot | None:
         preference = self._preferences.get(ticket)
+        if preference is None and self._holds_trials:
+            idle = next((slot for slot in self._on_trial if not slot.leases), None)
+            return idle or self._least_loaded(self._in_service - self._on_trial.keys())
         if preference is None:
             offers, node = self._offers[min(self._offers)], self._nodes.get(ticket)
             nearby = (slot for slot in offers if slot.node == node) if node else iter(())
@@ -162,17 +182,28 @@ class Ledger:
             return None
         if preference.prefer is not None and preference.prefer not in preference.avoid:
             slot = self._slots[preference.prefer[0]]
-            lives = slot.state in ("ready", "suspect") and not slot.draining
-            if lives and slot.generation == preference.prefer[1]:
+            if slot.instance == preference.prefer and self._is_worth_waiting_for(slot):
                 return slot if slot in self._offered_at else None
+        allowed = {slot for slot in self._in_service if slot.instance not in preference.avoid}
+        willing = {slot for slot in allowed if slot.instance not in preference.skip} or allowed
         # One of the calls that have lost two instances may be the cause. Apart, it loses the
         # third alone.
         taken = self._last_chances.values() if ticket in self._apart else ()
-        for load in sorted(self._offers):
-            for slot in self._offers[load]:
-                if (slot.index, slot.generation) not in preference.avoid and slot not in taken:
-                    return slot
-        return None
+        return self._least_loaded((willing - self._on_trial.keys() or willing) - set(taken))
+
+    @property
+    def _holds_trials(self) -> bool:
+        """If all that serve are on trial, they serve as usual."""
+        return 0 < len(self._on_trial) < len(self._in_service)
+
+    def _is_worth_waiting_for(self, slot: Slot) -> bool:
+        rests_long = slot.resting and slot.rests_until > self._agenda.now + LONGEST_OWN_REST
+        lives = slot.state in ("ready", "suspect") and slot.misses_left > 0
+        return lives and not slot.draining and not rests_long
+
+    def _least_loaded(self, slots: set[Slot]) -> Slot | None:
+        offers = (slot for load in sorted(self._offers) for slot in self._offers[load])
+        return next((slot for slot in offers if slot in slots), None)
 
     def _grant(self, ticket: Ticket, slot: Slot) -> None:
         label, since = self.waiters[ticket]
@@ -180,17 +211,25 @@ class Ledger:
             self._retries.add(ticket)
             if len(preference.avoid) > 1:
                 self._last_chances[ticket] = slot
+        is_trial = preference is None and self._holds_trials and slot.on_trial
         self._stop_waiting(ticket)
         self.leases[ticket] = slot
         slot.leases[ticket] = label
         self.review(slot)
-        self._agenda.emit(Grant(ticket, slot.index, slot.generation, self._agenda.now - since))
+        waited = self._agenda.now - since
+        self._agenda.emit(Grant(ticket, slot.index, slot.generation, waited, is_trial))
 
     def _stop_waiting(self, ticket: Ticket) -> None:
-        self.waiters.pop(ticket, None)
+        if self.waiters.pop(ticket, None) is None:
+            return
         self._nodes.pop(ticket, None)
         self._agenda.cancel(ticket)
-        if self._preferences.pop(ticket, None) is not None:
-            for rule, tickets in (("budget", self._budgeted), ("apart", self._apart)):
+        preference = self._preferences.pop(ticket, None)
+        del self._queues[preference][ticket]
+        if not self._queues[preference]:
+            del self._queues[preference]
+        if preference is not None:
+            for rule in ("budget", "apart", "opinion"):
                 self._agenda.cancel((rule, ticket))
-                tickets.discard(ticket)
+            self._budgeted.discard(ticket)
+            self._apart.discard(ticket)

@@ -9,8 +9,19 @@ from collections.abc import Callable
 
 from envpool_mgr._core import commands
 from envpool_mgr._core.agenda import Agenda
-from envpool_mgr._core.commands import PLANNED, Kill, Prepare, Probe, Reason, Start, Stop, Work
-from envpool_mgr._core.events import Exited, Failed, Succeeded
+from envpool_mgr._core.commands import (
+    PLANNED,
+    CatchUp,
+    Kill,
+    Knock,
+    Prepare,
+    Probe,
+    Reason,
+    Start,
+    Stop,
+    Work,
+)
+from envpool_mgr._core.events import Exited, Failed, Succeeded, Updating
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.rules import (
     FIRST_REST,
@@ -18,6 +29,7 @@ from envpool_mgr._core.rules import (
     LONGEST_OWN_REST,
     LONGEST_REST,
     STABLE_SECONDS,
+    TRIAL_BACKOFFS,
     Rules,
 )
 from envpool_mgr._core.shortage import Shortage
@@ -46,6 +58,7 @@ class Lifecycle:
         self.slots = slots
         self.last_failure: str | None = None
         self.last_log_tail = ""
+        self.updates = Updating(0, is_running=False, is_paused=False)
         self._queued = deque(self.slots)
         self._starting: set[Slot] = set()
         self._recycling: set[Slot] = set()
@@ -62,6 +75,7 @@ class Lifecycle:
             slot.launched_at = self._agenda.now
             slot.last_miss, slot.doubted, slot.episodes, slot.memory = "", False, 0, 0
             slot.has_stayers, slot.resting, slot.busy_replies = False, False, 0
+            slot.is_prepared, slot.update = False, None
             if self._rules.recycle:  # the same in every run, since a new instance shows in results
                 rng = random.Random(f"{slot.index} {slot.generation}")
                 slot.limits = self._rules.recycle.staggered(rng)
@@ -84,13 +98,13 @@ class Lifecycle:
             self._later(slot, self._rules.probe_interval, lambda: self._issue(slot, Kill))
         elif isinstance(work, Prepare):
             self.restart(slot, "start_failed", f"failed its prepare hook: {event.detail}")
+        elif isinstance(work, CatchUp):
+            self.restart(slot, "start_failed", f"could not catch up: {event.detail}")
         elif isinstance(work, Start) or (event.final and slot.state == "starting"):
             slot.misconfigured = event.misconfigured
             self.restart(slot, "start_failed", f"could not start: {event.detail}")
         else:
-            if event.refused and self._rules.attached:
-                slot.misses_left = 0  # that is how the exit of somebody else's server shows
-            self._missed(slot, event.detail)
+            self._missed(slot, event)
 
     def exited(self, event: Exited) -> None:
         slot = self.slots[event.slot]
@@ -124,6 +138,25 @@ class Lifecycle:
         self._enter(slot, "suspect")
         self._probe(slot)
 
+    def may_have_restarted(self, slot: Slot, *, is_likely: bool) -> None:
+        """An attached server in doubt may have been restarted without our seeing it.
+
+        To catch up can take minutes, so a server that has merely been slow is spared that.
+        """
+        if self._rules.attached:
+            slot.is_prepared = False
+            slot.update = None if is_likely else slot.update
+
+    def has_peers(self, slot: Slot) -> bool:
+        return any(other.is_up and not other.on_trial for other in self.slots if other is not slot)
+
+    def drain(self, slot: Slot, reason: Reason, detail: str) -> None:
+        """Restarts an instance once its leases are back."""
+        slot.draining, slot.drain_reason = detail, reason
+        for ticket in slot.leases:
+            self._agenda.emit(commands.Reclaim(ticket))
+        self._drain_on(slot)
+
     def rest(self, slot: Slot, asked: float | None) -> None:
         """Withdraws a busy instance for a while."""
         if asked is None:
@@ -151,9 +184,7 @@ class Lifecycle:
             slot.draining = due if due and self._can_drain(slot) else None
         if slot.draining:
             self._recycling.add(slot)
-            self._ledger.review(slot)
-            if not slot.leases:
-                self.restart(slot, "requested" if slot.is_ordered else "recycled", slot.draining)
+            self._drain_on(slot)
 
     def order(self, slot: Slot, *, drained: bool, force: bool) -> None:
         slot.drained, slot.failures = drained, 0
@@ -164,10 +195,7 @@ class Lifecycle:
             self._drop_pending(slot)
             self._stopped(slot)
         elif slot.leases and not force:
-            slot.draining, slot.is_ordered = detail, True
-            self._ledger.review(slot)
-            for ticket in slot.leases:
-                self._agenda.emit(commands.Reclaim(ticket))
+            self.drain(slot, "requested", detail)
         elif slot.state != "stopping":
             self.restart(slot, "requested", detail)
 
@@ -206,6 +234,11 @@ class Lifecycle:
             elif slot.state not in ("stopping", "stopped"):
                 self._stop(slot, Stop if slot.state == "ready" else Kill, detail)
 
+    def _drain_on(self, slot: Slot) -> None:
+        self._ledger.review(slot)
+        if slot.draining and not slot.leases:
+            self.restart(slot, slot.drain_reason, slot.draining)
+
     def _can_drain(self, slot: Slot) -> bool:
         # Envs that share an instance often share a thread. If the first to leave had to wait for
         # a seat, the others would never come to their turn.
@@ -228,17 +261,37 @@ class Lifecycle:
             if self._rules.attached:  # it may come at any time, so we go on looking
                 self._agenda.cancel(("start", slot.index))
             self._probe(slot)
-        elif isinstance(work, Probe) and self._needs_preparing(slot):
-            if not self._agenda.is_set(("start", slot.index)):
-                self._set_start_deadline(slot)
-            self._issue(slot, Prepare)
+        elif isinstance(work, Prepare):
+            slot.is_prepared = True
+            self._admit(slot, has_passed=False)
         else:
+            self._admit(slot, has_passed=type(work) is Probe)
+
+    def _admit(self, slot: Slot, *, has_passed: bool) -> None:
+        """Takes the next step from a server that answers to one that may serve."""
+        if self._needs_preparing(slot):
+            self._set_start_deadline(slot)
+            self._issue(slot, Prepare)
+        elif self._is_behind(slot):
+            self._agenda.cancel(("start", slot.index))
+            self._issue(slot, CatchUp)
+        elif has_passed or self._is_held:
             self._healthy(slot)
+        else:  # its probe may ask for what it has just been given
+            self._set_start_deadline(slot)
+            self._probe(slot)
 
     def _needs_preparing(self, slot: Slot) -> bool:
-        # An attached server in doubt may have been restarted without our seeing it.
-        fresh = slot.state == "starting" or (slot.state == "suspect" and self._rules.attached)
-        return fresh and self._rules.prepares
+        return self._rules.prepares and not slot.is_prepared
+
+    def _is_behind(self, slot: Slot) -> bool:
+        updates = self.updates
+        return bool(updates.latest or updates.is_running) and slot.update != updates.latest
+
+    @property
+    def _is_held(self) -> bool:
+        """The trainer has paused the instances or is updating them, so they may well be silent."""
+        return self.updates.is_running or self.updates.is_paused
 
     def _healthy(self, slot: Slot) -> None:
         self._has_worked = True
@@ -248,7 +301,7 @@ class Lifecycle:
         if slot.failed_at is not None:
             self._agenda.emit(commands.NoteRecovery(self._agenda.now - slot.failed_at))
             slot.failed_at = None
-        slot.misses_left = self._rules.probe_misses
+        slot.misses_left, slot.update = self._rules.probe_misses, self.updates.latest
         self._shortage.came_up(slot)
         self._enter(slot, "ready")
         self.usage_changed(slot)
@@ -260,20 +313,29 @@ class Lifecycle:
             # Never straight after a start: too low a limit would keep it from every holder.
             self.recycle_if_due(slot)
 
-    def _missed(self, slot: Slot, detail: str) -> None:
-        slot.last_miss = detail
+    def _missed(self, slot: Slot, miss: Failed) -> None:
+        slot.last_miss = detail = miss.detail
         if slot.state == "starting":
             if self._rules.attached:
                 self._went_down(slot, f"does not answer: {detail}")
             waited = self._agenda.now - slot.launched_at
             self._probe_in(slot, min(max(waited / 10, 0.02), self._rules.probe_interval))
             return
-        slot.misses_left -= 1
-        if slot.misses_left <= 0:
-            self.restart(slot, "unresponsive", f"failed its probe: {detail}")
-        else:
-            self._enter(slot, "suspect")
+        if self._is_held and not miss.refused:
             self._probe_in(slot, self._rules.probe_interval)
+            return
+        # A refusal is how the exit of somebody else's server shows.
+        slot.misses_left = 0 if miss.refused and self._rules.attached else slot.misses_left - 1
+        if slot.misses_left <= 0:
+            if not (miss.late and slot.awaited):
+                self.restart(slot, "unresponsive", f"failed its probe: {detail}")
+                return
+            for ticket in slot.awaited:  # it may be busy with them, and their time-outs will tell
+                self._agenda.emit(commands.Overdue(ticket))
+        if slot.state == "ready" or not miss.late:
+            self.may_have_restarted(slot, is_likely=not miss.late)
+        self._enter(slot, "suspect")
+        self._probe_in(slot, self._rules.probe_interval)
 
     def _went_down(self, slot: Slot, detail: str, log_tail: str = "") -> None:
         self._record_failure(slot, detail, log_tail)
@@ -296,14 +358,14 @@ class Lifecycle:
 
     def _stop(self, slot: Slot, how: type[Work], detail: str) -> None:
         self._agenda.cancel(("start", slot.index))
-        slot.draining, slot.is_ordered = None, False
+        slot.draining, slot.drain_reason = None, "recycled"
         self._enter(slot, "stopping")
         for ticket in list(slot.leases):
             self._ledger.revoke(ticket, detail)
         self._issue(slot, how)
 
     def _stopped(self, slot: Slot) -> None:
-        failures = slot.failures
+        failures = max(slot.failures, slot.withdrawals * slot.is_outlier)
         if self._rules.attached and slot.last_reason == "faulted":
             failures += 4  # nothing has been mended, and its probe would let it straight back in
         if self._ending or slot.drained:
@@ -314,7 +376,8 @@ class Lifecycle:
             self._queue(slot)
         else:
             doubled = self._rules.backoff * 2 ** min(failures - 2, 30)
-            delay = min(doubled, self._rules.max_backoff) * self._rng.uniform(0.5, 1.0)
+            backoffs = TRIAL_BACKOFFS if slot.on_trial and self.has_peers(slot) else 1
+            delay = min(doubled, backoffs * self._rules.max_backoff) * self._rng.uniform(0.5, 1.0)
             self._enter(slot, "backoff")
             self._later(slot, delay, lambda: self._queue(slot))
 
@@ -331,14 +394,17 @@ class Lifecycle:
             limit = f"startup_timeout={self._rules.startup_timeout:g} s"
             self.restart(slot, "start_failed", f"was not ready within {limit}{why}")
 
-        self._agenda.after(("start", slot.index), self._rules.startup_timeout, expired)
+        if not self._agenda.is_set(("start", slot.index)):
+            self._agenda.after(("start", slot.index), self._rules.startup_timeout, expired)
 
     def _probe_in(self, slot: Slot, delay: float) -> None:
         self._later(slot, delay, lambda: self._probe(slot))
 
     def _probe(self, slot: Slot) -> None:
         timeout = self._rules.probe_timeout
-        late = Failed(slot.index, self._issue(slot, Probe), f"no answer within {timeout:g} s")
+        kind = Knock if self._needs_preparing(slot) or self._is_behind(slot) else Probe
+        number = self._issue(slot, kind)
+        late = Failed(slot.index, number, f"no answer within {timeout:g} s", late=True)
         self._later(slot, timeout, lambda: self.answered(late))
 
     def _issue(self, slot: Slot, kind: type[Work]) -> int:

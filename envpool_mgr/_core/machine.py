@@ -9,11 +9,12 @@ from collections.abc import Collection
 
 from envpool_mgr._core import events
 from envpool_mgr._core.agenda import Agenda
+from envpool_mgr._core.blame import Blame
 from envpool_mgr._core.commands import Announce, Command, Refuse, Reshuffle
-from envpool_mgr._core.events import Event, Ticket
+from envpool_mgr._core.events import Event, InstanceId, Ticket
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.lifecycle import Lifecycle
-from envpool_mgr._core.rules import LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
+from envpool_mgr._core.rules import LONG_WAIT_SECONDS, OPINION_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._core.slot import Slot
 
 _HOLDERS_NAMED = 8
@@ -30,6 +31,7 @@ class Machine:
         self._lifecycle = Lifecycle(
             rules, self._agenda, self.slots, self.ledger, rng, self._give_up
         )
+        self._blame = Blame(rules, self._agenda, self.ledger, self._lifecycle)
         # Why no more leases are given, once the pool is closed or has given up.
         self.ended: str | None = None
 
@@ -48,9 +50,7 @@ class Machine:
         while (slot := self.ledger.grant_next()) is not None:
             self._lifecycle.usage_changed(slot)
         for ticket in self.ledger.exhausted():
-            self.ledger.remove(ticket)
-            message = f"Pool {self.rules.name!r} has no other instance."
-            self._agenda.emit(Refuse(ticket, message, exhausted=True))
+            self._refuse_as_exhausted(ticket)
         self.ledger.reclaim_for_waiters()
         if self.ledger.service_changed or (self.ledger.waiters and not was_crowded):
             self.ledger.service_changed = False
@@ -113,7 +113,19 @@ class Machine:
                     self._lifecycle.recycle_if_due(slot)
             case events.Vouched(ticket):
                 if (slot := self.ledger.leases.get(ticket)) is not None:
-                    slot.doubted = False
+                    self._blame.worked(slot)
+            case events.Accused():
+                if (slot := self.slots[event.instance[0]]).runs(event.instance):
+                    self._blame.accused(slot, event)
+            case events.Awaited(ticket, is_awaited):
+                if (slot := self.ledger.leases.get(ticket)) is not None:
+                    slot.awaited.pop(ticket, None)
+                    slot.awaited.update({ticket: None} if is_awaited else {})
+            case events.Updating():
+                self._lifecycle.updates = event
+            case events.Updated(instance, number):
+                if (slot := self.slots[instance[0]]).runs(instance):
+                    slot.update = number
             case events.Offered(ticket, is_offered):
                 self.ledger.set_offered(ticket, is_offered)
             case events.Succeeded() | events.Failed():
@@ -156,6 +168,24 @@ class Machine:
 
             self.ledger.enqueue(event)
             self._agenda.after(ticket, event.timeout, expired)
+            if event.preference is not None and event.preference.is_second_opinion:
+                self._await_peer(ticket, event.preference.avoid)
+
+    def _await_peer(self, ticket: Ticket, avoid: Collection[InstanceId]) -> None:
+        """It may wait its turn at an instance that is up, but not for one that stays down."""
+
+        def look() -> None:
+            if any(slot.in_service and slot.instance not in avoid for slot in self.slots):
+                self._await_peer(ticket, avoid)
+            else:
+                self._refuse_as_exhausted(ticket)
+
+        self._agenda.after(("opinion", ticket), OPINION_SECONDS, look)
+
+    def _refuse_as_exhausted(self, ticket: Ticket) -> None:
+        self.ledger.remove(ticket)
+        message = f"Pool {self.rules.name!r} has no other instance."
+        self._agenda.emit(Refuse(ticket, message, exhausted=True))
 
     def _warn_of_wait(self) -> None:
         if not self.ledger.waiters:
@@ -177,36 +207,22 @@ class Machine:
         slot = self.ledger.remove(event.ticket)
         if slot is None:
             return
-        if event.outcome in ("suspect", "broken"):
-            self._faulted(slot, event)
+        if event.outcome in ("suspect", "unanswered", "broken"):
+            self._blame.faulted(slot, event)
             return
         if self.rules.single_use and event.outcome != "unused":
             self._lifecycle.restart(slot, "used", "served its one client")
             return
-        if event.outcome == "busy":
-            self._lifecycle.rest(slot, event.rest)
-        elif event.outcome == "worked":
+        if event.outcome == "worked":
             self._count_episode(slot, worked=True)
         self._lifecycle.usage_changed(slot)
         self._lifecycle.recycle_if_due(slot)
 
-    def _faulted(self, slot: Slot, event: events.Released) -> None:
-        if event.outcome == "broken" or self.rules.single_use:
-            self._lifecycle.restart(slot, "faulted", f"faulted: {event.detail}")
-        elif not slot.doubted:
-            slot.doubted, slot.witnesses = True, frozenset(slot.leases)
-            self._lifecycle.doubt(slot)
-        elif event.ticket not in slot.witnesses:
-            detail = f"passed its probe but faulted again: {event.detail}"
-            self._lifecycle.restart(slot, "faulted", detail)
-        else:
-            self._lifecycle.recycle_if_due(slot)
-
-    @staticmethod
-    def _count_episode(slot: Slot, worked: bool) -> None:
+    def _count_episode(self, slot: Slot, worked: bool) -> None:
         slot.episodes += 1
         if worked:
-            slot.doubted, slot.failures, slot.busy_replies = False, 0, 0
+            slot.failures = slot.busy_replies = 0
+            self._blame.worked(slot)
 
     def _holder_died(self, holder: int) -> None:
         self._agenda.cancel(("silent", holder))
@@ -217,6 +233,7 @@ class Machine:
             if self.rules.single_use:
                 self._lifecycle.restart(slot, "used", "lost its one client")
             elif self.rules.capacity == 1:
+                self._lifecycle.may_have_restarted(slot, is_likely=False)
                 self._lifecycle.doubt(slot)
             else:
                 self._lifecycle.recycle_if_due(slot)

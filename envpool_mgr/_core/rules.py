@@ -25,6 +25,12 @@ MAX_APART_DELAY = 30.0
 # The rest of a busy instance that names none doubles between the first two. None is longer than
 # the third.
 FIRST_REST, LONGEST_OWN_REST, LONGEST_REST = 0.05, 2.0, 300.0
+# At most this share of the pool is out for failing what its peers answer.
+OUTLIER_SHARE = 0.5
+# While its peers serve, an instance that fails its trials stays out for so many `max_backoff`s.
+TRIAL_BACKOFFS = 10
+# A second opinion waits so long for another instance to come up.
+OPINION_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)

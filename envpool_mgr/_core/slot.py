@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from envpool_mgr._core.commands import Reason, Work
-from envpool_mgr._core.events import Ticket
+from envpool_mgr._core.events import InstanceId, Ticket
 from envpool_mgr._options import RecycleLimits
 
 # A leased instance is "ready" too. "queued" waits for its turn to start.
@@ -38,7 +38,13 @@ class Slot:
     # Who holds each lease, in words.
     leases: dict[Ticket, str] = field(default_factory=dict)
 
+    # The leases on which a call waits for an answer.
+    awaited: dict[Ticket, None] = field(default_factory=dict)
+
     node: str | None = None
+    is_prepared: bool = False
+    # The number of the update that it has, if that is known.
+    update: int | None = None
     launched_at: float = 0.0
     last_miss: str = ""
     misses_left: int = 0
@@ -46,6 +52,11 @@ class Slot:
     doubted: bool = False
     # The leases from before that report. What they report is the same failure.
     witnesses: frozenset[Ticket] = frozenset()
+    # It gets one call at a time until one works.
+    on_trial: bool = False
+    # It has been withdrawn for failing what its peers answer: so often of late, and is still out.
+    withdrawals: int = 0
+    is_outlier: bool = False
     # It has said "busy" so often in a row, and is not offered while it rests.
     busy_replies: int = 0
     resting: bool = False
@@ -62,10 +73,9 @@ class Slot:
     memory: int = 0
     # Its holders keep their leases from one episode to the next.
     has_stayers: bool = False
-    # Why it will be recycled as soon as its leases are back.
+    # Why it will be restarted as soon as its leases are back.
     draining: str | None = None
-    # That is on request, and not for a limit.
-    is_ordered: bool = False
+    drain_reason: Reason = "recycled"
     # It is to stay stopped, on request.
     drained: bool = False
     # When it entered each of its latest states.
@@ -75,8 +85,19 @@ class Slot:
     _seconds: dict[State, float] = field(default_factory=lambda: dict.fromkeys(STATES, 0.0))
 
     @property
+    def instance(self) -> InstanceId:
+        return self.index, self.generation
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == "ready" and not self.draining
+
+    @property
     def in_service(self) -> bool:
-        return self.state == "ready" and not self.draining and not self.resting
+        return self.is_up and not self.resting
+
+    def runs(self, instance: InstanceId) -> bool:
+        return self.instance == instance and self.state in ("starting", "ready", "suspect")
 
     def enter(self, state: State, now: float) -> None:
         self._seconds[self.state] += now - self.since

@@ -61,6 +61,14 @@ class _Snapshot(Collector):
             ["slot", "reason"],
             [(s.slot, *restarts) for s in slots for restarts in s.restarts.items()],
         )
+        yield series(
+            Gauge,
+            "simulator_update",
+            "The number of the last update that the slot's instance has.",
+            ["slot"],
+            [(s.slot, s.update) for s in slots],
+        )
+        yield series(Counter, "updates", "Updates sent to every instance.", [], [(status.update,)])
         by_state = [(state, sum(s.state == state for s in slots)) for state in STATES]
         yield series(Gauge, "instances", "Slots in each state.", ["state"], by_state)
         yield series(

@@ -37,6 +37,10 @@ class SlotStatus:
     # It has been asked to stop, and does so once its leases are back; and to stay stopped.
     draining: bool = False
     drained: bool = False
+    # It gets one call at a time until one works.
+    on_trial: bool = False
+    # The number of the last update that it has, of those that go to every instance; or 0.
+    update: int = 0
     # Its latest fault, or restart for a failure: the Unix time, and a line of text.
     last_incident: tuple[float, str] | None = None
     # With `history=True`: the Unix time at which it entered each of its latest states.
@@ -79,6 +83,8 @@ def slot_status(
         last_miss=(slot.state in ("starting", "suspect") and slot.last_miss) or None,
         draining=slot.draining is not None,
         drained=slot.drained,
+        on_trial=slot.on_trial,
+        update=slot.update or 0,
         last_incident=last_incident,
         timeline=tuple((at + offset, state) for at, state in tuple(slot.history))
         if history
@@ -104,6 +110,8 @@ class PoolStatus:
     # Why it gives no more leases, once it is closed or has given up.
     ended: str | None = None
     calls_in_flight: int = 0
+    # How many updates have gone to every instance.
+    update: int = 0
     # The address of the status page that was served last.
     page: str | None = None
     # With `history=True`: the latest, oldest first.

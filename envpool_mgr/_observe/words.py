@@ -41,6 +41,9 @@ def headline(status: PoolStatus) -> str:
 
 def slot_row(slot: SlotStatus) -> tuple[str, ...]:
     state = "draining" if slot.draining else slot.state
+    state = "drained" if slot.drained and state == "stopped" else state
+    state = "on trial" if slot.on_trial and state == "ready" else state
+    state += f", update {slot.update}" if slot.update else ""
     holders = slot.holders[:2] + (f"{len(slot.holders) - 2} more",) * (len(slot.holders) > 2)
     last = slot.last_failure or ""
     # One that is failing now has no incident until it is restarted.
@@ -50,7 +53,7 @@ def slot_row(slot: SlotStatus) -> tuple[str, ...]:
         last = f"{last}; " * bool(last) + f"its probe says: {slot.last_miss}"
     return (
         str(slot.slot),
-        "drained" if slot.drained and state == "stopped" else state,
+        state,
         slot.endpoint.address if slot.endpoint else "",
         str(slot.pid or ""),
         ", ".join(holders),

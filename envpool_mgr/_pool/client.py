@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 from envpool_mgr import _clock
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_connection_error, load_rule
-from envpool_mgr._core.events import InstanceId, Outcome, Preference
+from envpool_mgr._core.events import Accused, InstanceId, Outcome, Preference
 from envpool_mgr._errors import InstanceLost, PoolUnavailable, printable
 from envpool_mgr._observe.counts import Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool import messages
+from envpool_mgr._pool.holds import Holds
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.link import ANSWER_SECONDS, Link, Unreachable, link_to
+from envpool_mgr._pool.updates import UPDATE_SECONDS, Update
 from envpool_mgr._waiting import Work, sleep
 
 T = TypeVar("T")
@@ -42,15 +44,17 @@ class Claim:
     Attributes:
         revoked: Set, with the reason, when the pool takes the instance away.
         reclaimed: Set when the pool asks to have it back.
+        is_trial: The instance has to prove itself, and has no other call meanwhile.
     """
 
     endpoint: Endpoint
     slot: int
     generation: int
+    is_trial: bool
 
     def __init__(self, link: Link, holder: str | None) -> None:
         self.info = link.info
-        self._link = link
+        self._link, self.holds = link, link.holds
         self._number = link.next_number()
         self._news = link.watch(self._number)
         self.revoked, self.reclaimed = self._news.revoked, self._news.reclaimed
@@ -74,6 +78,11 @@ class Claim:
         return self._news.exit_code
 
     @property
+    def is_overdue(self) -> bool:
+        """Whether the instance has missed its probes, and is spared only for our call."""
+        return self._news.is_overdue
+
+    @property
     def is_reusable(self) -> bool:
         """Whether a new request would get as good a lease, at nobody's cost."""
         return self._deal >= self._link.deal and self.lost is None
@@ -87,6 +96,7 @@ class Claim:
             raise
         self.endpoint, self.slot = granted.endpoint, granted.slot
         self.generation, self._deal = granted.generation, granted.deal
+        self.is_trial = granted.is_trial
 
     async def just_died(self) -> bool:
         """After its client has met an error: whether the server has died, if only a moment ago."""
@@ -126,6 +136,10 @@ class Claim:
         """Tells the pool that the instance has answered."""
         self._link.tell(messages.Vouch(0, self._number))
 
+    def set_awaited(self, is_awaited: bool) -> None:
+        """While a call with a time-out waits for the instance, unanswered probes do not end it."""
+        self._link.tell(messages.Await(0, self._number, is_awaited))
+
     def offer(self, is_offered: bool) -> None:
         """While a lease is on offer, the pool reclaims it as soon as somebody has to wait."""
         self._link.tell(messages.Offer(0, self._number, is_offered))
@@ -133,13 +147,13 @@ class Claim:
     def is_fault(self, error: BaseException) -> bool:
         return is_connection_error(error) or load_rule(self.info.fault_on)(error)
 
-    def hand_back(self, outcome: Outcome, detail: str = "", rest: float | None = None) -> None:
+    def hand_back(self, outcome: Outcome, detail: str = "") -> None:
         """Never waits. A second call does nothing."""
         if not self._is_handed_back:
             self._is_handed_back = True
             self._link.unwatch(self._number)
             detail = printable(detail[:1000])
-            self._link.tell(messages.Release(0, self._number, outcome, detail, rest))
+            self._link.tell(messages.Release(0, self._number, outcome, detail))
 
     async def _probe(self, timeout: float) -> bool | None:
         """None if there is no answer in time."""
@@ -215,6 +229,30 @@ def report(info: PoolInfo, tally: Tally, incident: Incident | None = None) -> No
         link.send_counts()
         if incident is not None:
             link.tell(messages.Record(0, incident))
+
+
+def accuse(info: PoolInfo, accusation: Accused) -> None:
+    accusation.detail = printable(accusation.detail[:1000])
+    with contextlib.suppress(PoolUnavailable):
+        link_to(info).tell(messages.Accuse(0, accusation))
+
+
+def holds(info: PoolInfo) -> Holds:
+    with contextlib.suppress(PoolUnavailable):
+        return link_to(info).holds
+    return Holds()
+
+
+async def broadcast(info: PoolInfo, update: Update, patience: float) -> messages.Replied:
+    """Has the pool send an update to every instance. It goes on even if this is given up.
+
+    Raises `PoolUnavailable`, or `InstanceLost` if no instance has answered.
+    """
+    link = link_to(info)
+    message = messages.Broadcast(link.next_number(), update, patience)
+    limit = patience + UPDATE_SECONDS + update.timeout  # another may be running
+    reply: messages.Replied = await _ask(link, message, limit)
+    return reply
 
 
 async def flush(info: PoolInfo) -> None:

@@ -12,7 +12,7 @@ from envpool_mgr import _clock
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
-from envpool_mgr._backends.process import Exit
+from envpool_mgr._backends.process import Exit, is_frozen
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._errors import ConfigError, describe_error, printable
@@ -74,16 +74,24 @@ class Instances:
                 detail = printable(str(error).rstrip(".")) if final else describe_error(error)
                 misconfigured = isinstance(error, ConfigError)
                 refused = isinstance(error, ConnectionRefusedError)
+                late = isinstance(error, TimeoutError)
                 self._post(
-                    events.Failed(work.slot, work.number, detail, final, misconfigured, refused)
+                    events.Failed(
+                        work.slot, work.number, detail, final, misconfigured, refused, late
+                    )
                 )
 
-        _in_thread(lambda: self._do(work, life), report)
+        in_thread(lambda: self._do(work, life), report)
 
     def probe(self, slot: int, report: Callable[[bool], None]) -> None:
         """Probes outside the core's schedule. `report` may be called late, or never."""
         life = self.lives[slot]
-        _in_thread(lambda: self._probe(life), lambda error: report(error is None))
+        in_thread(lambda: self._probe(life), lambda error: report(error is None))
+
+    def is_frozen(self, slot: int) -> bool:
+        """Whether its process is known to be stopped, and so is not merely busy."""
+        instance = self.lives[slot].instance
+        return bool(instance and instance.pid and not instance.node and is_frozen(instance.pid))
 
     def measure(self) -> None:
         """Posts the memory of every instance. It blocks."""
@@ -103,7 +111,7 @@ class Instances:
             case commands.Start():
                 self._start(work.slot, life)
             case commands.Probe():
-                self._probe(life)
+                self._probe(life, is_knock=isinstance(work, commands.Knock))
             case commands.Prepare():
                 self._limited(life, self._run_hook)
             case commands.Stop():
@@ -126,23 +134,24 @@ class Instances:
         finally:
             life.start_returned.set()
 
-    def _probe(self, life: Life) -> None:
+    def _probe(self, life: Life, *, is_knock: bool = False) -> None:
+        probe = self._backend._knock if is_knock else self._backend.probe
         try:
-            self._limited(life, self._run_probe)
+            self._limited(life, lambda instance: self._run_probe(probe, instance))
         except OSError as error:
             if not (life.has_passed and is_starved(error)):
                 raise
         life.has_passed = True
 
-    def _run_probe(self, instance: Instance) -> None:
+    def _run_probe(self, probe: Callable[[Instance, float], None], instance: Instance) -> None:
         stopped, timeout = _clock.stopped_seconds(), self._rules.probe_timeout
         try:
-            self._backend.probe(instance, timeout)
+            probe(instance, timeout)
         except Exception:
             if _clock.stopped_seconds() - stopped < timeout / 2:
                 raise
             # The probe's own time-out ran on while we were stopped, so its failure proves nothing.
-            self._backend.probe(instance, timeout)
+            probe(instance, timeout)
 
     def _run_hook(self, instance: Instance) -> None:
         assert self._prepare is not None
@@ -167,7 +176,7 @@ class Instances:
         life.stopped = True
 
 
-def _in_thread(call: Callable[[], None], report: Callable[[BaseException | None], None]) -> None:
+def in_thread(call: Callable[[], None], report: Callable[[BaseException | None], None]) -> None:
     def target() -> None:
         try:
             call()

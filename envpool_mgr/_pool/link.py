@@ -16,6 +16,7 @@ from envpool_mgr._errors import PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
 from envpool_mgr._observe.counts import Counts, Tally
 from envpool_mgr._pool import messages
+from envpool_mgr._pool.holds import Holds
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._waiting import Signal
 
@@ -34,6 +35,7 @@ class LeaseNews:
     def __init__(self) -> None:
         self.revoked, self.reclaimed = Signal[str](), Signal[None]()
         self.exit_code: int | None = None
+        self.is_overdue = False
 
 
 class Link:
@@ -45,6 +47,7 @@ class Link:
         self.lost: str | None = None
         self._numbers = itertools.count(1)
         self.deal = 0
+        self.holds = Holds()
         self._in_flight = 0
         self._asked: dict[int, Signal[messages.Reply]] = {}
         self._watched: dict[int, LeaseNews] = {}
@@ -165,6 +168,11 @@ class Link:
         elif isinstance(reply, messages.Reclaimed):
             if (news := self._watched.get(reply.number)) is not None:
                 news.reclaimed.set()
+        elif isinstance(reply, messages.Overdue):
+            if (news := self._watched.get(reply.number)) is not None:
+                news.is_overdue = True
+        elif isinstance(reply, messages.Held):
+            self.holds.note(is_held=reply.is_held, is_paused=reply.is_paused)
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
         elif (answered := self._asked.pop(reply.number, None)) is not None:

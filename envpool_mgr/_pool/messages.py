@@ -8,10 +8,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._core.events import Outcome, Preference
+from envpool_mgr._core.events import Accused, Outcome, Preference
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus
+from envpool_mgr._pool.updates import Update
 
 # The most that one side may have waiting for the other, and so the largest message too.
 MAX_BACKLOG_BYTES = 256 * 2**20
@@ -45,7 +46,21 @@ class Release(Message):
     lease: int
     outcome: Outcome
     detail: str
-    rest: float | None
+
+
+class Accuse(Message):
+    accusation: Accused
+
+
+class Await(Message):
+    lease: int
+    is_awaited: bool
+
+
+class Broadcast(Message):
+    update: Update
+    # How long it may wait for any instance to be up.
+    patience: float
 
 
 class EndEpisode(Message):
@@ -101,6 +116,9 @@ Request = (
     Hello
     | Acquire
     | Release
+    | Accuse
+    | Await
+    | Broadcast
     | EndEpisode
     | Vouch
     | Offer
@@ -120,6 +138,7 @@ class Granted(Message):
     endpoint: Endpoint
     # The latest `Reshuffled`, or -1 if others are waiting.
     deal: int
+    is_trial: bool
 
 
 class Refused(Message):
@@ -143,6 +162,26 @@ class Reclaimed(Message):
     pass
 
 
+class Overdue(Message):
+    pass
+
+
+class Held(Message):
+    """The trainer has paused the instances or is updating them; or no longer."""
+
+    is_held: bool
+    is_paused: bool
+
+
+class Replied(Message):
+    """What one instance has said to a `Broadcast`."""
+
+    slot: int
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes
+
+
 class Answer(Message):
     value: bool | bytes | None
 
@@ -151,7 +190,18 @@ class Status(Message):
     value: PoolStatus
 
 
-Reply = Granted | Refused | Reshuffled | Revoked | Reclaimed | Answer | Status
+Reply = (
+    Granted
+    | Refused
+    | Reshuffled
+    | Revoked
+    | Reclaimed
+    | Overdue
+    | Held
+    | Replied
+    | Answer
+    | Status
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 

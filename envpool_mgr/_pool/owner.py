@@ -18,7 +18,7 @@ from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._forks import private
-from envpool_mgr._loop_thread import AwakeLoop, call_from_thread
+from envpool_mgr._loop_thread import AwakeLoop, call_from_thread, close_loop
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool import messages
@@ -81,11 +81,11 @@ class Owner:
         finally:
             self.runtime.finished.set()
             self.last_status = self.runtime.status()
+            close_loop(self.loop)
             self._listener.close()
             shutil.rmtree(self._folder, ignore_errors=True)
             for connection in self._connections:
                 connection.sock.close()
-            self.loop.close()
             self.runtime.instances.stop_leftovers()
             self._log_dir.close()
 

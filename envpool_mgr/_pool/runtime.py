@@ -26,6 +26,7 @@ from envpool_mgr._pool import messages
 from envpool_mgr._pool.instances import Instances
 from envpool_mgr._pool.notes import Notes
 from envpool_mgr._pool.recorder import Recorder
+from envpool_mgr._pool.updater import Updater
 
 logger = logging.getLogger("envpool_mgr.pool")
 
@@ -63,6 +64,8 @@ class Runtime:
         self.instances = Instances(
             backend, rules, log_dir, self.post, prepare=prepare, stop_timeout=stop_timeout
         )
+        self._updater = Updater(loop, self._machine, self.instances, self._dispatch, self._probe)
+        self._held = messages.Held(0, is_held=False, is_paused=False)
         self._holders: dict[int, _Holder] = {}
         self._holder_ids = itertools.count(1)
         self._reusers: set[int] = set()
@@ -80,7 +83,7 @@ class Runtime:
 
     def start(self) -> None:
         self._dispatch(events.Ticked())
-        self._watch_holders()
+        self._watch()
         if self._rules.recycle.memory:
             threading.Thread(target=self._measure, name="envpool-memory", daemon=True).start()
 
@@ -118,8 +121,15 @@ class Runtime:
                 return self._send(holder, messages.Status(number, self.status(history)))
             case messages.Order():
                 return self._order(holder, message)
-            case messages.Release(_, lease, outcome, detail, rest):
-                self._dispatch(events.Released(Ticket(holder, lease), outcome, detail, rest))
+            case messages.Release(_, lease, outcome, detail):
+                self._dispatch(events.Released(Ticket(holder, lease), outcome, detail))
+            case messages.Accuse(_, accusation):
+                if 0 <= accusation.instance[0] < self._rules.size:
+                    self._dispatch(accusation)
+            case messages.Await(_, lease, is_awaited):
+                self._dispatch(events.Awaited(Ticket(holder, lease), is_awaited))
+            case messages.Broadcast():
+                return self._updater.broadcast(message, lambda reply: self._send(holder, reply))
             case messages.EndEpisode(_, lease, worked):
                 self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked))
                 value = self._machine.may_keep(Ticket(holder, lease))
@@ -134,6 +144,8 @@ class Runtime:
                 self._recorder.record(incident)
             case messages.Hello(_, pid, node):
                 self._holders[holder].pid, self._holders[holder].node = pid, node
+                if self._held.is_held:
+                    self._send(holder, self._held)
             case messages.Recall(_, key):
                 value = self._notes.read(key, holder)
             case messages.Remember(_, key, note):
@@ -148,6 +160,7 @@ class Runtime:
             page=(self._notes.read(messages.PAGE_NOTE) or b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
             incidents=tuple(self._recorder.recent) if history else (),
+            update=self._updater.record.latest,
             waiters=len(self._machine.ledger.waiters),
             counts=self._counts,
             acquire_durations=self._acquire_durations,
@@ -187,6 +200,10 @@ class Runtime:
 
     def _dispatch(self, event: events.Event) -> None:
         work = self._machine.handle(event, self._loop.time())
+        if isinstance(event, events.Updating):
+            self._held = messages.Held(0, event.is_running or event.is_paused, event.is_paused)
+            for holder in self._holders:
+                self._send(holder, self._held)
         if isinstance(event, events.Succeeded):
             self._recorder.record_if_stopped(event.slot)  # before a new start replaces its life
         for command in work:
@@ -205,13 +222,17 @@ class Runtime:
 
     def _run(self, command: commands.Command, cause: events.Event) -> None:
         match command:
-            case commands.Grant(ticket, slot, generation, waited):
+            case commands.Grant(ticket, slot, generation, waited, is_trial):
                 instance = self.instances.lives[slot].instance
                 assert instance is not None
                 self._acquire_durations.observe(waited)
                 deal = -1 if self._machine.ledger.waiters else self._deal
-                granted = messages.Granted(ticket.number, slot, generation, instance.endpoint, deal)
+                granted = messages.Granted(
+                    ticket.number, slot, generation, instance.endpoint, deal, is_trial
+                )
                 self._send(ticket.holder, granted)
+            case commands.CatchUp():
+                self._updater.catch_up(command)
             case commands.Work():
                 self.instances.run(command)
             case commands.Refuse(ticket, text, exhausted):
@@ -226,6 +247,8 @@ class Runtime:
                 self._send(ticket.holder, messages.Revoked(ticket.number, detail, code))
             case commands.Reclaim(ticket):
                 self._send(ticket.holder, messages.Reclaimed(ticket.number))
+            case commands.Overdue(ticket):
+                self._send(ticket.holder, messages.Overdue(ticket.number))
             case commands.NoteRestart():
                 self._recorder.restarting(command)
             case commands.NoteRecovery(seconds):
@@ -246,10 +269,14 @@ class Runtime:
             self._answer(asker, False)
         elif self._rules.single_use:
             self._loop.call_later(_EXIT_NOTICE_SECONDS, answer, True)
-        elif slot.index in self._checks:
-            self._checks[slot.index].append(answer)
         else:
-            self._probe_for(slot.index, [answer])
+            self._probe(slot.index, answer)
+
+    def _probe(self, slot: int, answer: Callable[[bool], None]) -> None:
+        if slot in self._checks:
+            self._checks[slot].append(answer)
+        else:
+            self._probe_for(slot, [answer])
 
     def _probe_for(self, slot: int, answers: list[Callable[[bool], None]]) -> None:
         """One probe at a time serves all who asked before it began."""
@@ -269,13 +296,17 @@ class Runtime:
             slot, lambda passed: call_from_thread(self._loop, lambda: done(passed))
         )
 
-    def _watch_holders(self) -> None:
+    def _watch(self) -> None:
         # We look at the process and ask for no heartbeat, which a holder could not send while one
         # long call keeps its GIL.
         for holder, known in list(self._holders.items()):
             if known.pid is not None and known.node is None:  # a relay watches its own
                 self._dispatch(events.HolderSeen(holder, silent=is_frozen(known.pid)))
-        self._loop.call_later(min(1.0, self._rules.lease_timeout / 4), self._watch_holders)
+        for slot in self._machine.slots:
+            if slot.awaited and slot.state == "suspect" and self.instances.is_frozen(slot.index):
+                for ticket in list(slot.awaited):  # it is not busy with these
+                    self._dispatch(events.Awaited(ticket, is_awaited=False))
+        self._loop.call_later(min(1.0, self._rules.lease_timeout / 4), self._watch)
 
     def _measure(self) -> None:
         while not self.finished.wait(self._rules.probe_interval):

@@ -2,102 +2,67 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import email.utils
 import functools
 import json
 import math
-import sys
 import time
-from types import TracebackType
-from typing import Literal
+from dataclasses import dataclass
 
 import aiohttp
 from yarl import URL
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.fault_rules import is_starved
 from envpool_mgr._clock import now
-from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._loop_thread import on_loop
+from envpool_mgr._pool import client
+from envpool_mgr._pool.updates import target_at
+from envpool_mgr._services.aborts import STREAM_TYPES, StreamWatch, abort_in
 from envpool_mgr._services.alarms import Alarms
-from envpool_mgr._services.calls import Call, Missed, Reply
+from envpool_mgr._services.calls import Call, Missed, Reply, ReplyRule, Wrong
 from envpool_mgr._services.connections import ConnectionWatch, current_watch
+from envpool_mgr._services.deadline import Deadline
 from envpool_mgr._services.lease_cache import CachedLease
-
-_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
-_SERVER_ERRORS = (
-    aiohttp.ClientConnectionError,
-    aiohttp.ClientPayloadError,
-    aiohttp.ClientResponseError,
-)
+from envpool_mgr._services.room import FREE_BYTES, Share
 
 
-class _Deadline:
-    """Ends the code inside it when time is up or the lease is lost, and translates its errors."""
+@dataclass(frozen=True)
+class Sender:
+    """What all attempts of one client share. If `is_verbatim`, a path goes out as it came."""
 
-    __slots__ = ("_alarms", "_cancels", "_fired", "_lease", "_task", "_timeout", "_watch")
-
-    def __init__(
-        self, lease: CachedLease, timeout: float, watch: ConnectionWatch, alarms: Alarms
-    ) -> None:
-        self._lease, self._timeout, self._watch, self._alarms = lease, timeout, watch, alarms
-
-    def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task, self._fired = task, False
-        if sys.version_info >= (3, 11):
-            self._cancels = task.cancelling()
-        self._alarms.set(self._timeout, self._fire)
-        self._lease.listeners.add(self._fire)
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._alarms.cancel(self._timeout, self._fire)
-        self._lease.listeners.discard(self._fire)
-        if self._fired and sys.version_info >= (3, 11) and self._task.uncancel() > self._cancels:
-            return  # the caller has cancelled too
-        if self._fired and isinstance(error, asyncio.CancelledError):
-            # If it was still connecting, as to a machine that has gone, nothing has been sent.
-            how: Literal["lost", "refused"] = "lost" if self._watch.connected else "refused"
-            if (lost := self._lease.claim.lost) is not None:
-                raise Missed(how, lost, "crash") from None
-            raise Missed(how, f"no answer within {self._timeout:g} s", "timeout") from None
-        if isinstance(error, _SERVER_ERRORS):
-            if not self._watch.connected:
-                why = describe_error(error)
-                raise Missed("starved" if is_starved(error) else "refused", why) from None
-            # The text of an error about a reply names the URL, whose query can hold a key.
-            garbled = isinstance(error, aiohttp.ClientResponseError)
-            detail = "the reply is not HTTP" if garbled else describe_error(error)
-            raise Missed("stale" if self._watch.was_stale(error) else "lost", detail) from None
-
-    def _fire(self) -> None:
-        if not self._fired:
-            self._fired = True
-            self._task.cancel()
+    session: aiohttp.ClientSession
+    alarms: Alarms
+    timeout: float
+    max_reply_bytes: int
+    fault_on: ReplyRule | None
+    is_verbatim: bool
 
 
 class Attempt:
-    """Its methods raise `Missed`. After `send`, `body` is the whole reply or its first part."""
+    """Its methods raise `Missed`. After `send`, `body` is the whole reply or its first part.
+
+    Attributes:
+        wrong: Why its reply is none that a healthy server gives. Such a reply is always whole.
+    """
 
     response: aiohttp.ClientResponse
+    body = b""
+    has_more = False
+    wrong: Wrong | None = None
+    _stream: StreamWatch | None = None
+    _tail = b""
 
-    def __init__(self, lease: CachedLease, alarms: Alarms, timeout: float, max_bytes: int) -> None:
-        self.lease = lease
-        self.began = now()
-        self.body = b""
-        self.has_more = False
-        self._max_bytes = max_bytes
+    def __init__(self, sender: Sender, call: Call, lease: CachedLease, share: Share | None) -> None:
+        self._sender, self._call, self.lease, self._share = sender, call, lease, share
         self._watch = ConnectionWatch()
-        self._deadline = _Deadline(lease, timeout, self._watch, alarms)
-        self._tail = b""
+        timeout = call.timeout or sender.timeout
+        self.deadline = Deadline(lease, timeout, self._watch, sender.alarms, share)
+        self.began = self._sent_at = self.deadline.began
 
-    async def send(self, session: aiohttp.ClientSession, call: Call, *, may_stream: bool) -> None:
-        claim = self.lease.claim
+    async def send(self, *, may_stream: bool) -> None:
+        claim, call, sender = self.lease.claim, self._call, self._sender
         if claim.lost is not None:
             raise Missed("refused", claim.lost, "crash")
         body = (
@@ -107,19 +72,25 @@ class Attempt:
         )
         token = current_watch.set(self._watch)
         try:
-            with self._deadline:
-                self.response = response = await session.request(
+            with self.deadline:
+                self.response = response = await sender.session.request(
                     call.method,
-                    _url(claim.endpoint, call.target),
+                    _url(claim.endpoint, call.target, sender.is_verbatim),
                     data=body,
                     headers=call.headers,
                     allow_redirects=False,
                 )
                 self._watch.close()
-                if not self._took_whole(response):
-                    await self._read_body(response, may_stream)
+                if response.status in (429, 503):
+                    raise Missed("busy", f"status {response.status}", "timeout", _delay(response))
+                if response.status < 500 and _is_stream(response):
+                    self._stream = StreamWatch(creates_response=call.creates_response)
+                if not self._took_whole(response.content):
+                    await self._read_body(response.content, may_stream)
             if not (self.has_more or "Content-Length" in response.headers):
                 await self._confirm_end(self.body)
+            if not self.has_more and (wrong := self._inspect()):
+                self.wrong = None if wrong.is_abort and await self._was_paused() else wrong
         except BaseException:
             self.close()
             raise
@@ -129,12 +100,20 @@ class Attempt:
 
     async def read(self) -> bytes:
         """The next part of a stream, which is empty at its end."""
-        self.began = now()
+        if self._stream is not None and self._stream.abort is not None:
+            raise Missed("wrong", self._stream.abort, "bad_data")
+        self.began = self.deadline.began = now()
         if (lost := self.lease.claim.lost) is not None and not self.response.content.is_eof():
             raise Missed("lost", lost, "crash")
-        with self._deadline:
+        with self.deadline:
             part = await self.response.content.readany()
         self._tail = (self._tail + part[-64:])[-64:]
+        if self._stream is not None:
+            sound = self._stream.feed(part)
+            if self._stream.abort is not None:
+                if not await self._was_paused():
+                    return part[:sound] or await self.read()  # its reader may want the error
+                self._stream = None
         if not part:
             self.has_more = False
             await self._confirm_end(self._tail)
@@ -148,31 +127,53 @@ class Attempt:
         if hasattr(self, "response"):
             self.response.close()
 
-    def _took_whole(self, response: aiohttp.ClientResponse) -> bool:
+    def _took_whole(self, content: aiohttp.StreamReader) -> bool:
         """Most replies have arrived whole by the time that their head is read."""
-        status, content = response.status, response.content
-        if status in (429, 503):
-            raise Missed("busy", f"status {status}", retry_after=_retry_after(response))
-        if status in (502, 504):
-            raise Missed("lost", f"status {status}", "timeout" if status == 504 else "disconnect")
-        if not content.is_eof() or content.total_bytes > self._max_bytes:
+        most = min(FREE_BYTES, self._sender.max_reply_bytes)
+        if not content.is_eof() or content.total_bytes > most:
             return False
         self.body = content.read_nowait()
         return True
 
-    async def _read_body(self, response: aiohttp.ClientResponse, may_stream: bool) -> None:
-        content = response.content
-        if may_stream and response.content_type in _STREAM_TYPES:
-            self.body = await content.readany()
-            self._tail, self.has_more = self.body[-64:], bool(self.body)
-            return
-        parts, size = [], 0
-        while not content.at_eof():
-            parts.append(await content.readany())
-            size += len(parts[-1])
-            if size > self._max_bytes:
-                raise ConfigError(f"A reply is larger than max_reply_bytes={self._max_bytes}.")
-        self.body = b"".join(parts)
+    async def _read_body(self, content: aiohttp.StreamReader, may_stream: bool) -> None:
+        body, most = bytearray(), self._sender.max_reply_bytes
+        if may_stream and self._stream is not None:
+            first = await content.readany()
+            self._stream.feed(first)
+            if first and self._stream.abort is None:
+                self.body, self._tail, self.has_more = first, first[-64:], True
+                return
+            body += first
+        expected = 0 if content.at_eof() else self.response.content_length or 0
+        while (size := max(expected, len(body))) <= most:
+            if self._share is not None:
+                await self._share.grow_to(size)
+            if content.at_eof():
+                self.body = bytes(body)
+                return
+            body += await content.readany()
+        raise ConfigError(f"A reply is larger than max_reply_bytes={most}.")
+
+    def _inspect(self) -> Wrong | None:
+        status, is_creation = self.response.status, self._call.creates_response
+        if self._stream is not None:
+            whole = StreamWatch(creates_response=is_creation)
+            whole.feed(self.body + b"\n")
+            abort = whole.abort
+        else:
+            abort = abort_in(self.body, creates_response=is_creation) if status < 300 else None
+        if abort is not None:
+            return Wrong(abort, is_abort=True)
+        if status in (502, 504):
+            return Wrong(f"status {status}", "timeout" if status == 504 else "disconnect")
+        if self._sender.fault_on is not None and self._sender.fault_on(self.reply()):
+            return Wrong(f"fault_on names its reply, of status {status}")
+        return Wrong(f"status {status}", may_be_answer=True) if status >= 500 else None
+
+    async def _was_paused(self) -> bool:
+        claim = self.lease.claim
+        await on_loop(client.flush(claim.info))  # the news of a pause may be on its way
+        return claim.holds.may_have_aborted(self._sent_at)
 
     async def _confirm_end(self, ending: bytes) -> None:
         """A reply with no length ends when the connection does, so a death looks like its end."""
@@ -191,14 +192,17 @@ class Attempt:
             raise Missed("lost", "the server failed as its reply ended")
 
 
+def _is_stream(response: aiohttp.ClientResponse) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith(STREAM_TYPES)
+
+
 @functools.lru_cache(maxsize=1024)
-def _url(endpoint: Endpoint, target: str) -> URL:
-    # Clients that were given a base URL repeat its path.
-    is_repeated = f"{target}/".startswith(f"{endpoint.path}/")
-    return URL(endpoint.url.removesuffix(endpoint.path * is_repeated) + target, encoded=True)
+def _url(endpoint: Endpoint, target: str, is_verbatim: bool) -> URL:
+    path = target if is_verbatim else target_at(endpoint, target)
+    return URL(f"{endpoint.scheme}://{endpoint.address}{path}", encoded=True)
 
 
-def _retry_after(response: aiohttp.ClientResponse) -> float | None:
+def _delay(response: aiohttp.ClientResponse) -> float | None:
     text = response.headers.get("Retry-After", "")
     try:
         delay = float(text)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -67,6 +68,15 @@ class Call:
         self.timeout = None if timeout is None else seconds("timeout", timeout)
         self.pin = pin
 
+    @property
+    def route(self) -> str:
+        """Calls with the same route are of one kind. What has a digit in it may be an id."""
+        return f"{self.method} {_route(self.target)}"
+
+    @property
+    def creates_response(self) -> bool:
+        return self.method == "POST" and self.target.partition("?")[0].endswith("/responses")
+
     def fingerprint(self) -> bytes:
         return hashlib.sha256(
             f"{self.method} {self.target}\n".encode() + (self.body or b"")
@@ -82,6 +92,12 @@ _dumps = json.dumps
 @functools.lru_cache(maxsize=256)
 def _quoted(path: str) -> str:
     return quote(path, safe="/%?&=:@!$'()*+,;[]", errors="surrogateescape")
+
+
+@functools.lru_cache(maxsize=256)
+def _route(target: str) -> str:
+    parts = target.partition("?")[0][:200].split("/")
+    return "/".join("*" if re.search(r"\d", part) else part for part in parts)
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -106,16 +122,29 @@ class Reply(msgspec.Struct, frozen=True):
         return self.body.decode(errors="replace")
 
 
+ReplyRule = Callable[[Reply], object]
+
+
+class Wrong(NamedTuple):
+    """What is the matter with a reply."""
+
+    detail: str
+    kind: FaultKind = "bad_data"
+    is_abort: bool = False
+    # A healthy server might say this too, so without a second opinion the caller gets it.
+    may_be_answer: bool = False
+
+
 @dataclass(eq=False)
 class Missed(Exception):
     """An attempt gave no reply for the caller.
 
     `how` is "refused" if no connection could be made, "stale" if the server had closed it before
     the request came, "starved" if this process could not open one, and "busy" for 429 and 503.
-    Only after "lost" may the request have run.
+    Only after "lost", and after a "wrong" reply, may the request have run.
     """
 
-    how: Literal["refused", "stale", "starved", "busy", "lost"]
+    how: Literal["refused", "stale", "starved", "busy", "lost", "wrong"]
     detail: str
     kind: FaultKind = "disconnect"
     retry_after: float | None = None

@@ -1,36 +1,38 @@
-"""Sees a call through: finds it an instance, judges its failures, and fails over."""
+"""Sees a call through: finds it an instance, and another for as long as that is safe."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import random
-import time
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import tenacity
 
 from envpool_mgr._clock import now
-from envpool_mgr._core.events import InstanceId, Preference
-from envpool_mgr._errors import InstanceLost, PoolUnavailable
-from envpool_mgr._loop_thread import on_loop
-from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._core.events import Accused, InstanceId, Preference
+from envpool_mgr._errors import EnvPoolError, InstanceLost, PoolUnavailable
 from envpool_mgr._pool import client
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._services.alarms import Alarms
-from envpool_mgr._services.attempt import Attempt
-from envpool_mgr._services.calls import Call, Missed
+from envpool_mgr._services.attempt import Attempt, Sender
+from envpool_mgr._services.calls import Call, Missed, ReplyRule
 from envpool_mgr._services.connections import open_session
+from envpool_mgr._services.judge import Judge
 from envpool_mgr._services.lease_cache import CachedLease, LeaseCache
+from envpool_mgr._services.pins import BUSY_SECONDS, Pins
 from envpool_mgr._services.poison import Poison
+from envpool_mgr._services.request import Request
+from envpool_mgr._services.room import Share
 
-logger = logging.getLogger("envpool_mgr.services")
+T = TypeVar("T")
 
 _ATTEMPTS = 3
-_MAX_PINS = 100_000
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.01, max=2.0)
+# An instance that was offered the wrong kind of call for its trial is offered another so soon.
+_TRIAL_REST = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,55 +43,46 @@ class Limits:
     max_reply_bytes: int
 
 
-@dataclass
-class _Pin:
-    instance: InstanceId | None = None
-    choosing: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
-class _Request:
-    """One call across its attempts."""
-
-    __slots__ = ("avoid", "call", "deadline", "may_stream", "sticky")
-
-    def __init__(
-        self, call: Call, deadline: float, sticky: CachedLease | None, may_stream: bool
-    ) -> None:
-        self.call, self.deadline, self.sticky, self.may_stream = call, deadline, sticky, may_stream
-        self.avoid: tuple[InstanceId, ...] = ()
-
-
 class Dispatcher:
     """Belongs to the event loop that it was made on."""
 
-    def __init__(self, info: PoolInfo, limits: Limits, *, verbatim: bool) -> None:
+    def __init__(
+        self, info: PoolInfo, limits: Limits, fault_on: ReplyRule | None, *, verbatim: bool
+    ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.leases = LeaseCache(info)
-        self._info = info
-        self._alarms = Alarms()
-        self._limits = limits
-        self._session = open_session(verbatim=verbatim)
+        self.leases = LeaseCache(info, self._hedge)
+        self.judge = Judge(self.leases)
+        self._info, self._limits = info, limits
+        session = open_session(verbatim=verbatim)
+        self._sender = Sender(
+            session, Alarms(), limits.timeout, limits.max_reply_bytes, fault_on, verbatim
+        )
         self._poison = Poison(limits.poison_timeout, info.timeouts["probe_timeout"])
         self._durations = self.leases.tally.counts.calls["request"]
-        self._under_way: set[_Request] = set()
+        self._under_way: dict[Request, Attempt | None] = {}
         self.leases.tally.in_flight = self._under_way.__len__
-        self._answered_at: dict[int, float] = {}
-        self._pins: OrderedDict[str, _Pin] = OrderedDict()
+        self._pins = Pins()
+        self._copies: set[asyncio.Task[Any]] = set()
 
     async def close(self) -> None:
         try:
             await self.leases.close()
+            for copy in self._copies:
+                copy.cancel()
         finally:
-            await self._session.close()
+            await self._sender.session.close()
 
     async def send(
-        self, call: Call, sticky: CachedLease | None = None, may_stream: bool = False
+        self,
+        call: Call,
+        sticky: CachedLease | None = None,
+        may_stream: bool = False,
+        share: Share | None = None,
     ) -> Attempt:
         """Returns an attempt that has a reply. If that `has_more`, it must go to `finish`."""
         self._poison.refuse_if_known(call)
-        started = now()
-        request = _Request(call, started + self._limits.acquire_timeout, sticky, may_stream)
-        self._under_way.add(request)
+        request = Request(call, sticky, may_stream, share)
+        self._under_way[request] = None
         try:
             try:
                 return await self._attempt(request)
@@ -97,56 +90,49 @@ class Dispatcher:
                 missed = caught
             return await self._fail_over(request, missed)  # tenacity stays off the common path
         finally:
-            self._under_way.discard(request)
-            self._durations.observe(now() - started)
+            del self._under_way[request]
+            self._durations.observe(now() - request.began)
+            if request.trial is not None:
+                self.leases.give_back(request.trial, "unused")
+            if request.hedge is not None:
+                request.hedge.add_done_callback(self._discard)
 
     async def read(self, attempt: Attempt, call: Call) -> bytes:
-        """The next part of a stream. Raises `InstanceLost` if it is cut."""
+        """The next part of a stream. Raises `InstanceLost` if it is cut or aborted."""
+        lease = attempt.lease
         try:
             part = await attempt.read()
         except Missed as missed:
             self.leases.refuse_if_closed()
-            await self._judge(attempt, call, missed)
-            raise InstanceLost(
-                self._explain(call, attempt.lease, missed, "in mid-stream")
-            ) from None
-        self._answered_at[attempt.lease.claim.slot] = now()
-        attempt.lease.vouch()
+            if missed.how == "wrong":
+                self.judge.report(lease, missed.kind, f"{call}: {missed.detail}")
+                self.judge.wrong_unopposed(call, attempt, is_bound=call.pin is not None)
+                self.leases.give_back(lease, "unused")
+            else:
+                await self.judge.missed(call, attempt, missed)
+            raise self._lost(call, lease, missed.detail, "in mid-stream") from None
+        if part:
+            self.judge.answered_at[lease.claim.slot] = now()
+            lease.vouch()
+        else:
+            self.judge.answered(call, attempt)
         return part
 
     def finish(self, attempt: Attempt) -> None:
         attempt.close()
         self.leases.give_back(attempt.lease, "worked")
 
-    def report(self, lease: CachedLease, kind: str, detail: str) -> None:
-        """Logs, counts and journals a fault."""
-        name, claim, tally = self._info.name, lease.claim, self.leases.tally
-        logger.warning("Fault in %r: %s on slot %d: %s.", name, kind, claim.slot, detail)
-        tally.counts.faults[kind] += 1
-        incident = Incident(
-            time=time.time(),
-            pool=name,
-            event="fault",
-            kind=kind,
-            detail=detail,
-            slot=claim.slot,
-            generation=claim.generation,
-            holder=claim.holder,
-            operation="request",
-        )
-        client.report(self._info, tally, incident)
-
-    async def _fail_over(self, request: _Request, first: Missed) -> Attempt:
+    async def _fail_over(self, request: Request, first: Missed) -> Attempt:
         last = first
 
         def wait(state: tenacity.RetryCallState) -> float:
-            # The pool rests a busy instance, but a sticky call does not go through the pool.
-            asked = (last.retry_after or 0.0) if request.sticky else 0.0
-            return max(asked, _BACKOFF(state) if last.how != "lost" else random.uniform(0, 0.01))
+            if last.how in ("lost", "wrong"):
+                return random.uniform(0, 0.01)
+            return max(_BACKOFF(state), (last.retry_after or 0.0) if request.sticky else 0.0)
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Missed),
-            stop=lambda state: now() + state.upcoming_sleep >= request.deadline,
+            stop=lambda state: state.upcoming_sleep >= self._time_left(request),
             wait=wait,
             reraise=True,
         )
@@ -156,118 +142,233 @@ class Dispatcher:
                     if trial.retry_state.attempt_number == 1:
                         raise first
                     try:
-                        return await self._attempt(request)
+                        return await self._hedged(request) or await self._attempt(request)
                     except Missed as missed:
                         last = missed
                         raise
+        if request.wrong is not None:
+            return self._unopposed(request, request.wrong)
         raise PoolUnavailable(
             f"No instance of {self._info.name!r} took {request.call} within acquire_timeout="
             f"{self._limits.acquire_timeout:g} s. The last attempt: {last.detail}."
         )
 
-    async def _attempt(self, request: _Request) -> Attempt:
+    def _time_left(self, request: Request) -> float:
+        excused = request.worked_seconds + client.holds(self._info).seconds_since(request.began)
+        return self._limits.acquire_timeout - (now() - request.began - excused)
+
+    async def _attempt(self, request: Request) -> Attempt:
         """Raises `Missed` if the call may be tried again."""
-        call, leases, limits = request.call, self.leases, self._limits
-        is_plain = not (request.avoid or call.pin)
-        lease = request.sticky or (is_plain and leases.take_idle()) or await self._take(request)
-        attempt = Attempt(
-            lease, self._alarms, call.timeout or limits.timeout, limits.max_reply_bytes
-        )
+        call, leases = request.call, self.leases
+        is_plain = not (request.avoid or request.refusals or call.pin)
+        try:
+            lease = request.sticky or (is_plain and leases.take_idle()) or await self._take(request)
+        except (InstanceLost, PoolUnavailable):
+            if request.wrong is None:
+                raise
+            return self._unopposed(request, request.wrong)
+        self._under_way[request] = attempt = Attempt(self._sender, call, lease, request.share)
         try:
             self._poison.refuse_if_known(call)  # a copy may have proved so while this one waited
-            await attempt.send(self._session, call, may_stream=request.may_stream)
+            await attempt.send(may_stream=request.may_stream)
         except Missed as missed:
             await self._missed(request, attempt, missed)
             raise
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):
-                self._abandoned(attempt, call)
+                self.judge.abandoned(call, attempt)
             if request.sticky is None:
                 leases.give_back(lease, "unused")
             raise
-        self._answered_at[lease.claim.slot] = now()
+        self._poison.succeeded(call)
+        if attempt.wrong is not None:
+            return self._wrong(request, attempt)
         if request.sticky is None and not attempt.has_more:
             leases.give_back(lease, "worked")
         else:
             lease.vouch()
-        self._poison.succeeded(call)
+        if not attempt.has_more:
+            self.judge.answered(call, attempt)
+        if not is_plain or request.trial is not None:
+            self._worked_at_last(request, attempt)
         return attempt
 
-    async def _take(self, request: _Request) -> CachedLease:
-        call = request.call
+    # Finding an instance
 
-        async def take(prefer: InstanceId | None) -> CachedLease:
-            preference = Preference(request.avoid, prefer) if request.avoid or prefer else None
-            try:
-                return await self.leases.take(max(0.0, request.deadline - now()), preference)
-            except InstanceLost as error:
-                raise InstanceLost(f"{call} failed, and may have run. {error}") from None
-
-        if call.pin is None:
-            return await take(None)
-        pin = self._pins.setdefault(call.pin, _Pin())
-        self._pins.move_to_end(call.pin)
-        if len(self._pins) > _MAX_PINS:
-            self._pins.popitem(last=False)
-        async with pin.choosing:  # or its first calls would scatter
-            lease = await take(pin.instance)
-            if pin.instance not in request.avoid:  # or only this call has to go elsewhere
-                pin.instance = lease.claim.instance
+    async def _take(self, request: Request) -> CachedLease:
+        if request.call.pin is None:
+            lease = await self._take_any(request, None)
+        else:
+            pin = request.pin = self._pins[request.call.pin]
+            async with pin.choosing:  # or its first calls would scatter
+                refusal = (request.refusals or {}).get(pin.instance)  # type: ignore[arg-type]
+                patience = request.first_refused_at + BUSY_SECONDS * pin.has_worked
+                stays = refusal is None or max(now(), refusal.due) < patience
+                lease = await self._take_any(request, pin.instance if stays else None)
+                if stays and pin.instance not in (*request.avoid, lease.claim.instance):
+                    pin.instance, pin.has_worked = lease.claim.instance, False
+        if request.is_refused_by(lease.claim.instance):  # so all others have refused it too
+            self.leases.give_back(lease, "unused")
+            raise Missed("busy", "its instances have asked it to wait")
         return lease
 
-    async def _missed(self, request: _Request, attempt: Attempt, missed: Missed) -> None:
+    async def _take_any(self, request: Request, prefer: InstanceId | None) -> CachedLease:
+        lease = await self._await_lease(request, prefer)
+        claim = lease.claim
+        if not claim.is_trial:
+            return lease
+        if not self.judge.evidence.is_fair_trial(request.call.route, claim.slot):
+            client.accuse(self._info, Accused(claim.instance, "busy", rest=_TRIAL_REST))
+            self.leases.give_back(lease, "unused")
+        elif request.is_repeatable:
+            request.trial = lease
+        else:
+            return lease
+        request.may_be_trial = False
+        return await self._await_lease(request, prefer)
+
+    async def _await_lease(self, request: Request, prefer: InstanceId | None) -> CachedLease:
+        skip = tuple(sorted(request.refusals or ()))
+        preference: Preference | None = Preference(request.avoid, prefer, skip, bool(request.wrong))
+        if preference == Preference() and request.may_be_trial:
+            preference = None
+        while True:
+            left, asked_at = self._time_left(request), now()
+            try:
+                return await self.leases.take(max(0.0, left), preference)
+            except InstanceLost as error:
+                raise InstanceLost(f"{request.call} failed, and may have run. {error}") from None
+            except PoolUnavailable:
+                if now() - asked_at < left or self._time_left(request) <= 0:
+                    raise  # and otherwise the trainer has held the instances meanwhile
+
+    # Judging an attempt
+
+    def _worked_at_last(self, request: Request, answer: Attempt) -> None:
+        instance, pin = answer.lease.claim.instance, request.pin
+        self.judge.answered_at_last(request, answer)
+        if pin is not None and (
+            pin.instance == instance or pin.instance in (request.refusals or ())
+        ):
+            pin.instance, pin.has_worked = instance, True
+        if request.trial is not None and answer.response.status < 400:
+            self._in_background(self._run_trial(request.call, request.trial))
+            request.trial = None
+
+    def _wrong(self, request: Request, attempt: Attempt) -> Attempt:
+        """Raises `Missed` to ask for a second opinion."""
+        assert attempt.wrong is not None
+        lease, is_second = attempt.lease, request.wrong is not None
+        if request.sticky is None:
+            self.leases.give_back(lease, "unused")
+        if is_second and self.judge.evidence.is_credible(request.call.route, lease.claim.slot):
+            return attempt  # the request is at fault
+        request.failed(attempt, attempt.wrong.detail)
+        request.wrong = attempt
+        if request.is_repeatable and len(request.avoid) < _ATTEMPTS:
+            raise Missed("wrong", attempt.wrong.detail)
+        return self._unopposed(request, attempt)
+
+    def _unopposed(self, request: Request, attempt: Attempt) -> Attempt:
+        """A wrong reply on which no better opinion is to be had. It may raise `InstanceLost`."""
+        call, lease, wrong = request.call, attempt.lease, attempt.wrong
+        assert wrong is not None
+        if sum(failure.attempt.wrong is not None for failure in request.failures) > 1:
+            return attempt
+        self.judge.wrong_unopposed(call, attempt, is_bound=bool(request.sticky or call.pin))
+        if wrong.may_be_answer:
+            return attempt
+        self.judge.report(lease, wrong.kind, f"{call}: {wrong.detail}")
+        self.leases.give_back(lease, "unused")
+        why = "and no other instance could be asked" if request.is_repeatable else _why_not(request)
+        raise self._lost(call, lease, wrong.detail, why)
+
+    async def _missed(self, request: Request, attempt: Attempt, missed: Missed) -> None:
         call, lease = request.call, attempt.lease
         self.leases.refuse_if_closed()
         if missed.how in ("busy", "stale", "starved"):
+            if missed.how == "busy":
+                request.refused(lease.claim.instance, missed.retry_after)
             if request.sticky is None:
-                busy = missed.how == "busy"
-                self.leases.give_back(lease, "busy" if busy else "unused", rest=missed.retry_after)
+                self.leases.give_back(lease, "unused")
             return
-        await self._judge(attempt, call, missed)
+        await self.judge.missed(call, attempt, missed)
         if missed.how == "lost":
             await self._poison.failed(call, lease.claim.instance, attempt.began, self.leases)
-        if request.sticky is not None:
-            raise InstanceLost(
-                self._explain(call, lease, missed, "which it was bound to")
-            ) from None
-        if missed.how == "refused":
+        if missed.how == "refused" and request.sticky is None:
             return
-        request.avoid += (lease.claim.instance,)
-        request.deadline += now() - attempt.began  # that was no waiting
-        if not call.idempotent:
-            why = "and may have run, so it is not repeated without idempotent=True"
-            raise InstanceLost(self._explain(call, lease, missed, why)) from None
-        if len(request.avoid) >= _ATTEMPTS:
-            raise InstanceLost(self._explain(call, lease, missed, "its third instance")) from None
+        request.failed(attempt, missed.detail)
+        if not request.is_repeatable:
+            raise self._lost(call, lease, missed.detail, _why_not(request)) from None
+        if len(request.avoid) >= _ATTEMPTS and request.hedge is None:
+            raise self._lost(call, lease, missed.detail, "its third instance") from None
 
-    async def _judge(self, attempt: Attempt, call: Call, missed: Missed) -> None:
-        """Reports a fault, and hands the lease back."""
-        lease, claim = attempt.lease, attempt.lease.claim
-        try:
-            if missed.kind == "disconnect":
-                await on_loop(claim.just_died())
-        finally:
-            if claim.lost is not None:
-                missed.kind, missed.detail = "crash", claim.lost
-            detail = f"{call}: {missed.detail}"
-            self.report(lease, missed.kind, detail)
-            is_excused = missed.kind == "timeout" and self._has_answered_others(attempt)
-            self.leases.give_back(lease, "unused" if is_excused else "suspect", detail)
-
-    def _abandoned(self, attempt: Attempt, call: Call) -> None:
-        """If callers always gave up just before the time-out, a hung instance would stay in."""
-        waited = now() - attempt.began
-        is_long = waited > (call.timeout or self._limits.timeout) / 2
-        if is_long and self.leases.holds(attempt.lease) and not self._has_answered_others(attempt):
-            detail = f"{call}: its caller gave up after {waited:.3g} s"
-            self.report(attempt.lease, "timeout", detail)
-            self.leases.give_back(attempt.lease, "suspect", detail)
-
-    def _has_answered_others(self, attempt: Attempt) -> bool:
-        """A slow request says nothing about a server that answered others late into its wait."""
-        halfway = (attempt.began + now()) / 2
-        return self._answered_at.get(attempt.lease.claim.slot, 0) > halfway
-
-    def _explain(self, call: Call, lease: CachedLease, missed: Missed, why: str) -> str:
+    def _lost(self, call: Call, lease: CachedLease, detail: str, why: str) -> InstanceLost:
         where = f"slot {lease.claim.slot} of {self._info.name!r}"
-        return f"{call} failed on {where}, {why}: {missed.detail}."
+        return InstanceLost(f"{call} failed on {where}, {why}: {detail}.")
+
+    # Copies of a repeatable call
+
+    def _hedge(self, overdue: set[CachedLease]) -> None:
+        """Their instances may be frozen, or busy with these very calls. So each runs twice."""
+        for request, attempt in list(self._under_way.items()):
+            if attempt and attempt.lease in overdue and request.is_repeatable and request.may_hedge:
+                request.may_hedge = False
+                if len(request.avoid) < _ATTEMPTS - 1:
+                    request.hedge = self._in_background(self._run_hedge(request, attempt))
+
+    async def _run_hedge(self, request: Request, overdue: Attempt) -> Attempt:
+        """If it loses, it runs on: a server that is busy with it would seem hung otherwise."""
+        copy = Request(request.call, None, request.may_stream, request.share)
+        copy.avoid, copy.may_hedge = (*request.avoid, overdue.lease.claim.instance), False
+        try:
+            answer = await self._fail_over(copy, Missed("lost", "its instance is silent"))
+        finally:
+            self._under_way.pop(copy, None)
+        overdue.deadline.overtake()
+        return answer
+
+    async def _hedged(self, request: Request) -> Attempt | None:
+        """What its copy has come to, if it has one. That has made its further attempts."""
+        if request.hedge is None:
+            return None
+        answer = await asyncio.shield(request.hedge)
+        request.hedge = None
+        return answer
+
+    def _discard(self, hedge: asyncio.Task[Attempt]) -> None:
+        if not hedge.cancelled() and hedge.exception() is None and hedge.result().has_more:
+            self.finish(hedge.result())
+
+    async def _run_trial(self, call: Call, lease: CachedLease) -> None:
+        """The call has worked elsewhere, so nobody waits for this copy, and it has no excuse."""
+        attempt = Attempt(self._sender, call, lease, None)
+        try:
+            await attempt.send(may_stream=False)
+            if attempt.wrong is None:
+                self.leases.give_back(lease, "worked")
+                self.judge.answered(call, attempt)
+            else:
+                self.judge.wrong_unopposed(call, attempt, is_bound=False)
+        except Missed as missed:
+            if missed.how == "busy":
+                busy = Accused(lease.claim.instance, "busy", rest=missed.retry_after)
+                client.accuse(self._info, busy)
+            elif missed.how in ("lost", "refused") and self.leases.holds(lease):
+                await self.judge.missed(call, attempt, missed)
+        except EnvPoolError:  # its reply is too large, which says nothing
+            pass
+        finally:
+            self.leases.give_back(lease, "unused")
+
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.loop.create_task(work)
+        self._copies.add(task)
+        task.add_done_callback(self._copies.discard)
+        return task
+
+
+def _why_not(request: Request) -> str:
+    if request.sticky is not None:
+        return "which it was bound to"
+    return "and may have run, so it is not repeated without idempotent=True"

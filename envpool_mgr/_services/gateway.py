@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import fnmatch
+import contextlib
 import logging
 import socket
 import struct
@@ -20,15 +20,13 @@ from envpool_mgr._forks import private
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._options import count
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._services.broadcasts import CannotBroadcast, route_pattern
+from envpool_mgr._services.calls import Call
+from envpool_mgr._services.room import FREE_BYTES, Room, Share
 from envpool_mgr._services.service_pool import ServicePool, StreamedReply
 
-_SAFE_TO_REPEAT = (
-    "*/completions",
-    "*/generate",
-    "*/generate_stream",
-    "*/embed",
-    "*/embeddings",
-)
+_GENERATING = ("*/completions", "*/generate", "*/generate_stream", "*/responses")
+_SAFE_TO_REPEAT = (*_GENERATING, "*/embed", "*/embeddings")
 _HOP_BY_HOP = frozenset(
     {
         *("connection", "content-length", "expect", "host", "keep-alive", "proxy-authenticate"),
@@ -47,6 +45,7 @@ _ERRORS: dict[type[Exception], tuple[int, str, str]] = {
     PoolUnavailable: (503, "server_error", "pool_unavailable"),
     InstanceLost: (502, "server_error", "instance_lost"),
     ConfigError: (502, "server_error", "reply_too_large"),
+    CannotBroadcast: (400, "invalid_request_error", "cannot_broadcast"),
     PoisonInput: (400, "invalid_request_error", "poison_input"),
 }
 
@@ -81,11 +80,13 @@ class Gateway:
         host: Beyond loopback it needs a `token`.
         token: The bearer token that clients must send, as their API key.
         idempotent: Further routes that are safe to repeat, with `*` as a wildcard. GET, HEAD and
-            the completion, generation and embedding routes always are.
+            the completion, response, generation and embedding routes always are.
         pin_header: Requests with the same value go to the same instance while it lives.
         max_body_bytes: A larger request gets 413.
+        max_held_bytes: The most that it holds of requests and of replies, half for each.
+        whole_streams: Reads a stream to its end before it passes it on, so it fails over until then.
         timeout: Seconds for a reply, or between two parts of a stream.
-        options: The other options of `ServicePool`.
+        options: The other options of `ServicePool`, such as `fault_on` and `broadcast`.
     """
 
     url: str
@@ -100,17 +101,21 @@ class Gateway:
         idempotent: Sequence[str] = (),
         pin_header: str = "X-Session-ID",
         max_body_bytes: int = 128 * 2**20,
+        max_held_bytes: int = 512 * 2**20,
+        whole_streams: bool = False,
         timeout: float = 600.0,
         **options: Any,
     ) -> None:
         check_exposure(host, token, "token")
-        if isinstance(idempotent, str) or not all(r.startswith(("/", "*")) for r in idempotent):
-            raise ConfigError(
-                f"idempotent must list routes, as ['/score'] does; got {idempotent!r}."
-            )
+        route_pattern("idempotent", idempotent)
         self._address = (host, count("port", port, least=0, most=65535))
         self._token = token
-        self._safe_routes = (*_SAFE_TO_REPEAT, *(route.rstrip("/") for route in idempotent))
+        self._safe_routes = route_pattern("idempotent", [*_SAFE_TO_REPEAT, *idempotent])
+        self._inspected_routes = route_pattern(
+            "", ["*"] if options.get("fault_on") else _GENERATING
+        )
+        self._may_stream = not whole_streams
+        self._half_of_room = count("max_held_bytes", max_held_bytes) // 2
         self._pin_header = pin_header
         self._max_body_bytes = count("max_body_bytes", max_body_bytes)
         self._timeout = timeout
@@ -118,6 +123,8 @@ class Gateway:
 
     async def __aenter__(self) -> Gateway:
         host, port = self._address
+        patience = self._services._limits.acquire_timeout
+        self._requests, self._replies = (Room(self._half_of_room, patience) for _ in range(2))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             sock = private(socket.create_server(self._address, family=family))
@@ -163,69 +170,83 @@ class Gateway:
         target = request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path_qs
         if request.method == "CONNECT" or not target.startswith("/"):
             return _error(400, "invalid_request_error", "not_a_path", "This is no forward proxy.")
-        if (body := await self._read(request)) is None:
-            message = f"The request is larger than the limit of {self._max_body_bytes} bytes."
-            return _error(413, "invalid_request_error", "request_too_large", message)
-        route = request.path.rstrip("/")
-        is_safe = request.method in ("GET", "HEAD") or (
-            request.method == "POST"
-            and any(fnmatch.fnmatchcase(route, r) for r in self._safe_routes)
-        )
         try:
-            async with self._services.stream(
-                request.method,
-                target,
-                data=body or None,
-                headers=_end_to_end(request.headers),
-                idempotent=is_safe,
-                pin=request.headers.get(self._pin_header),
-            ) as reply:
-                return await _relay(request, reply, self._timeout)
+            with Share(self._requests) as asked, Share(self._replies) as answered:
+                if (body := await self._read(request, asked)) is None:
+                    message = (
+                        f"The request is larger than the limit of {self._max_body_bytes} bytes."
+                    )
+                    return _error(413, "invalid_request_error", "request_too_large", message)
+                call = self._call(request, target, body)
+                async with self._services._reply_to(call, self._may_stream, answered) as reply:
+                    return await _relay(request, reply, self._timeout, (asked, answered))
         except (PoolUnavailable, InstanceLost, ConfigError, PoisonInput) as error:
             # Further lines name our processes and quote the servers' logs.
             return _error(*_ERRORS[type(error)], str(error).partition("\n")[0])
 
-    async def _read(self, request: web.BaseRequest) -> bytes | None:
-        if (request.content_length or 0) > self._max_body_bytes:
-            return None
-        if request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # or aiohttp takes that for the start of the reply
+    def _call(self, request: web.BaseRequest, target: str, body: bytes) -> Call:
+        route, headers = request.path.rstrip("/"), _end_to_end(request.headers)
+        is_safe = request.method == "POST" and self._safe_routes.match(route) is not None
+        if self._inspected_routes.match(route):
+            headers.popall("Accept-Encoding", None)  # or an abort could hide in a packed reply
+        return Call(
+            request.method,
+            target,
+            data=body or None,
+            headers=headers,
+            idempotent=is_safe or request.method in ("GET", "HEAD"),
+            pin=request.headers.get(self._pin_header),
+        )
+
+    async def _read(self, request: web.BaseRequest, share: Share) -> bytes | None:
         body = bytearray()
-        async for part in request.content.iter_any():
-            body += part
-            if len(body) > self._max_body_bytes:
-                return None
-        return bytes(body)
+        while (size := max(request.content_length or 0, len(body))) <= self._max_body_bytes:
+            await share.grow_to(size)
+            if request.content.at_eof():
+                return bytes(body)
+            if not body and request.headers.get("Expect", "").lower() == "100-continue":
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0  # or aiohttp takes that for the start of the reply
+            with share.awaiting_client(lambda: _reset(request)):
+                body += await request.content.readany()
+        return None
 
 
 async def _relay(
-    request: web.BaseRequest, reply: StreamedReply, timeout: float
+    request: web.BaseRequest, reply: StreamedReply, timeout: float, shares: Sequence[Share]
 ) -> web.StreamResponse:
     headers = _end_to_end(reply.headers)
     if not reply.is_stream:
-        body = b"".join([part async for part in reply])
         if request.method == "HEAD" and "Content-Length" in reply.headers:
             headers["Content-Length"] = reply.headers["Content-Length"]
-        return web.Response(status=reply.status, headers=headers, body=body)
+        if len(reply._first) <= FREE_BYTES:
+            return web.Response(status=reply.status, headers=headers, body=reply._first)
+        headers["Content-Length"] = str(len(reply._first))
     response = web.StreamResponse(status=reply.status, headers=headers)
     try:
         await response.prepare(request)
         async for part in reply:
-            await asyncio.wait_for(response.write(part), timeout)  # the client may stop reading
+            for start in range(0, len(part), FREE_BYTES):  # or the transport would copy it all
+                with contextlib.ExitStack() as waiting:
+                    for share in shares:
+                        waiting.enter_context(share.awaiting_client(lambda: _reset(request)))
+                    await asyncio.wait_for(
+                        response.write(part[start : start + FREE_BYTES]), timeout
+                    )
     except (InstanceLost, PoolUnavailable, ConnectionError, asyncio.TimeoutError) as error:
         # With no last chunk, the client knows that the stream was cut. HTTP/1.0 has no chunks.
-        if (transport := request.transport) is None:
-            return response
         if request.version < (1, 1) or isinstance(error, asyncio.TimeoutError):
-            reset = struct.pack("ii", 1, 0)
-            transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, reset
-            )
-            transport.abort()
-        else:
-            transport.close()
+            _reset(request)
+        elif request.transport is not None:
+            request.transport.close()
     return response
+
+
+def _reset(request: web.BaseRequest) -> None:
+    if (transport := request.transport) is not None:
+        at_once = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+        transport.abort()
 
 
 def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:

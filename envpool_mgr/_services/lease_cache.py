@@ -20,18 +20,21 @@ T = TypeVar("T")
 
 _SWEEP_SECONDS = 0.002
 _VOUCH_SECONDS = 0.1
+_MOST_WATCH_SECONDS = 0.25
 
 
 class CachedLease:
     """A lease, and the attempts on the loop that must hear if it is lost."""
 
-    __slots__ = ("claim", "listeners", "may_pass_on", "vouched_at")
+    __slots__ = ("claim", "is_awaited", "listeners", "may_pass_on", "vouched_at")
 
     def __init__(self, claim: Claim, *, may_pass_on: bool) -> None:
         self.claim = claim
         self.may_pass_on = may_pass_on
         self.listeners: set[Callable[[], None]] = set()
         self.vouched_at = 0.0
+        # What the pool has last been told.
+        self.is_awaited = False
 
     def interrupt(self) -> None:
         for listener in list(self.listeners):
@@ -47,10 +50,14 @@ class CachedLease:
 class LeaseCache:
     """Asking the pool costs about as much as a call. So a call that ends passes its lease to the
     next one, until the pool says that others wait or that its instances have changed.
+
+    Args:
+        on_overdue: Hears from time to time of the leases whose instances have gone silent.
     """
 
-    def __init__(self, info: PoolInfo) -> None:
-        self.info = info
+    def __init__(self, info: PoolInfo, on_overdue: Callable[[set[CachedLease]], None]) -> None:
+        self.info, self._on_overdue = info, on_overdue
+        self._watcher: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._reuses = not (info.recycles or info.single_use)  # both count leases
         self._in_use: set[CachedLease] = set()
@@ -81,14 +88,14 @@ class LeaseCache:
             self.info, timeout, "a service call", preference, reuses=self._reuses, tally=self.tally
         )
         claim = await on_loop(asking, unless=self._closed)
-        lease = CachedLease(claim, may_pass_on=self._reuses and preference is None)
+        is_plain = preference is None and not claim.is_trial
+        lease = CachedLease(claim, may_pass_on=self._reuses and is_plain)
+        self._watch_soon()
         claim.revoked.listeners.add(lambda: call_from_thread(self._loop, lease.interrupt))
         self._in_use.add(lease)
         return lease
 
-    def give_back(
-        self, lease: CachedLease, outcome: Outcome, detail: str = "", rest: float | None = None
-    ) -> None:
+    def give_back(self, lease: CachedLease, outcome: Outcome, detail: str = "") -> None:
         """Never waits, so that cancellation cannot come between. A second call does nothing."""
         if lease not in self._in_use:
             return
@@ -98,7 +105,7 @@ class LeaseCache:
             self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         else:
             is_spent = self.info.single_use and outcome == "unused"
-            lease.claim.hand_back("worked" if is_spent else outcome, detail, rest)
+            lease.claim.hand_back("worked" if is_spent else outcome, detail)
         if not self._in_use:
             self._release_idle(len(self._idle))
 
@@ -119,6 +126,22 @@ class LeaseCache:
         for _ in range(3):  # in so many turns of the loop, each waiter wakes and withdraws
             await asyncio.sleep(0)
         await on_loop(client.flush(self.info))
+
+    def _watch_soon(self) -> None:
+        delay = min(_MOST_WATCH_SECONDS, self.info.timeouts["probe_timeout"] / 2)
+        self._watcher = self._watcher or self._loop.call_later(delay, self._watch)
+
+    def _watch(self) -> None:
+        """Tells the pool on which leases a call waits. To do so for each call would cost more."""
+        self._watcher = None
+        for lease in self._in_use:
+            if lease.is_awaited != bool(lease.listeners):
+                lease.is_awaited = not lease.is_awaited
+                lease.claim.set_awaited(lease.is_awaited)
+        if overdue := {lease for lease in self._in_use if lease.claim.is_overdue}:
+            self._on_overdue(overdue)
+        if self._in_use:
+            self._watch_soon()
 
     def _sweep(self) -> None:
         self._release_idle(self._idle_since_last_sweep)

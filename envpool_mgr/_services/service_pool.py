@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
+from multidict import CIMultiDict
+
+from envpool_mgr._backends.probes import accepts
 from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._loop_thread import on_loop
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import count, seconds
+from envpool_mgr._pickling import loads, pickled
+from envpool_mgr._pool import client
 from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import Pool, info_of
-from envpool_mgr._services.attempt import Attempt
+from envpool_mgr._pool.updates import Update
+from envpool_mgr._services.broadcasts import Broadcasts
 from envpool_mgr._services.calls import Call, Reply
 from envpool_mgr._services.dispatcher import Dispatcher, Limits
 from envpool_mgr._services.lease_cache import CachedLease
+from envpool_mgr._services.room import Share
 from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
@@ -34,6 +41,8 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         acquire_timeout: How long a call may wait for an instance in all. Default 600.
         poison_timeout: How long a request that has proved poisonous is refused.
         max_reply_bytes: A larger reply raises `ConfigError`. Streams have no limit.
+        fault_on: A function of a whole `Reply`, which is true if that is a fault.
+        broadcast: Further routes that go to every instance, with `*` as a wildcard.
     """
 
     _verbatim = False
@@ -46,6 +55,8 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         acquire_timeout: float | None = None,
         poison_timeout: float = 300.0,
         max_reply_bytes: int = 256 * 2**20,
+        fault_on: Callable[[Reply], object] | None = None,
+        broadcast: Sequence[str] = (),
     ) -> None:
         if not isinstance(pool, Pool):
             raise ConfigError(f"pool must be a Pool; got {pool!r}.")
@@ -58,10 +69,18 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
             seconds("poison_timeout", poison_timeout),
             count("max_reply_bytes", max_reply_bytes),
         )
+        is_rule = callable(fault_on) and not isinstance(fault_on, type) and accepts(fault_on, 1)
+        if fault_on is not None and not is_rule:
+            raise ConfigError(f"fault_on must be a function of a Reply; got {fault_on!r}.")
+        self._fault_on = fault_on
+        self._broadcasts = Broadcasts(broadcast, is_gateway=self._verbatim)
         self._dispatcher: Dispatcher | None = None
 
     async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
-        return (await self._open().send(Call(method, path, **options))).reply()
+        call = Call(method, path, **options)
+        if update := self._broadcasts.update_for(call):
+            return await self._broadcast(update)
+        return (await self._open().send(call)).reply()
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -71,14 +90,8 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
 
         It fails over only before the first byte. Leaving the block early cancels the request.
         """
-        dispatcher, call = self._open(), Call(method, path, **options)
-        attempt = await dispatcher.send(call, may_stream=True)
-        holds_lease = attempt.has_more
-        try:
-            yield StreamedReply(dispatcher, call, attempt)
-        finally:
-            if holds_lease:
-                dispatcher.finish(attempt)
+        async with self._reply_to(Call(method, path, **options), True, None) as reply:
+            yield reply
 
     @contextlib.asynccontextmanager
     async def sticky(self) -> AsyncIterator[StickyServer]:
@@ -117,12 +130,44 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         await self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_dispatcher": None}
+        return {**vars(self), "_dispatcher": None, "_fault_on": pickled("fault_on", self._fault_on)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fault_on=loads(state["_fault_on"]))
+
+    def __copy__(self) -> ServicePool:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _dispatcher=None)
+        return copy
+
+    @contextlib.asynccontextmanager
+    async def _reply_to(
+        self, call: Call, may_stream: bool, share: Share | None
+    ) -> AsyncIterator[StreamedReply]:
+        if update := self._broadcasts.update_for(call):
+            yield StreamedReply(await self._broadcast(update), None)
+            return
+        dispatcher = self._open()
+        attempt = await dispatcher.send(call, None, may_stream, share)
+        if not attempt.has_more:
+            yield StreamedReply(attempt.reply(), None)
+            return
+        try:
+            yield StreamedReply(attempt.reply(), lambda: dispatcher.read(attempt, call))
+        finally:
+            dispatcher.finish(attempt)
+
+    async def _broadcast(self, update: Update) -> Reply:
+        work = client.broadcast(self._info, update, self._limits.acquire_timeout)
+        replied = await self._open().leases.run(work)
+        return Reply(replied.status, CIMultiDict(replied.headers), replied.body, replied.slot)
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None or dispatcher.loop.is_closed():
-            dispatcher = Dispatcher(self._info, self._limits, verbatim=self._verbatim)
+            dispatcher = Dispatcher(
+                self._info, self._limits, self._fault_on, verbatim=self._verbatim
+            )
             self._dispatcher = dispatcher
         elif dispatcher.loop is not asyncio.get_running_loop():
             raise ConfigError("This ServicePool is open on another event loop. Make one for each.")
@@ -158,7 +203,7 @@ class StickyServer(HttpVerbs[Coroutine[Any, Any, Reply]]):
         """Reports a fault that a client of your own has met, and makes the instance suspect."""
         leases = self._dispatcher.leases
         if leases.holds(self._lease):
-            self._dispatcher.report(
+            self._dispatcher.judge.report(
                 self._lease, "crash" if self._lease.claim.lost else kind, detail
             )
             leases.give_back(self._lease, "suspect", detail)
@@ -173,20 +218,18 @@ class StickyServer(HttpVerbs[Coroutine[Any, Any, Reply]]):
 
 
 class StreamedReply:
-    """Iterate it for the body's parts. A stream that is cut raises `InstanceLost`."""
+    """Iterate it for the body's parts. A stream that is cut or aborted raises `InstanceLost`."""
 
-    def __init__(self, dispatcher: Dispatcher, call: Call, attempt: Attempt) -> None:
-        self._dispatcher, self._call, self._attempt = dispatcher, call, attempt
-        self.status: int = attempt.response.status
-        self.headers: Mapping[str, str] = attempt.response.headers
-        self.slot = attempt.lease.claim.slot
+    def __init__(self, first: Reply, read: Callable[[], Awaitable[bytes]] | None) -> None:
+        self.status, self.headers, self.slot = first.status, first.headers, first.slot
+        self._first, self._read = first.body, read
         # False if the first part is the whole body.
-        self.is_stream = attempt.has_more
+        self.is_stream = read is not None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        part, self._attempt.body = self._attempt.body, b""
-        while part or self._attempt.has_more:
-            if part:
-                yield part
-            has_more = self._attempt.has_more
-            part = await self._dispatcher.read(self._attempt, self._call) if has_more else b""
+        first, self._first = self._first, b""
+        if first:
+            yield first
+        while self._read is not None and (part := await self._read()):
+            yield part
+        self._read = None

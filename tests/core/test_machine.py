@@ -441,8 +441,9 @@ def test_min_ready_needs_enough_instances_back_and_waits_for_one_on_probation():
 def test_a_busy_instance_rests_as_long_as_it_asks_and_no_longer_for_its_other_calls():
     bench = Bench(size=1, capacity=2)
     first, second = bench.lease(), bench.lease()
-    bench.send(events.Released(first, "busy", rest=3))
-    bench.send(events.Released(second, "busy"))
+    for ticket, rest in ((first, 3), (second, None)):
+        bench.send(events.Released(ticket, "unused"))
+        bench.send(events.Accused((0, 1), "busy", rest=rest))
     bench.lease()
     bench.wait(4)
     assert (bench.times(commands.Grant), bench.slots[0].busy_replies) == ([0, 0, 3], 1)

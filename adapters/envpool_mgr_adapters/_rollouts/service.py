@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from envpool_mgr import ConfigError, Pool, PoolUnavailable, ServicePool
+from envpool_mgr import ConfigError, Pool, PoolUnavailable, Reply, ServicePool
 from envpool_mgr.extend import seconds
 
 _Clients = dict[asyncio.AbstractEventLoop, tuple[Pool, ServicePool]]
@@ -25,6 +25,7 @@ class Service:
         timeout: Seconds for each request.
         acquire_timeout: How long to wait for an instance. Default 600.
         sticky: A rollout keeps one instance. If False, each request goes to any.
+        fault_on: A function of a `Reply`, which is true if that is an outage.
     """
 
     _opened: ClassVar[weakref.WeakSet[Service]] = weakref.WeakSet()
@@ -36,17 +37,20 @@ class Service:
         timeout: float = 30.0,
         acquire_timeout: float | None = None,
         sticky: bool = True,
+        fault_on: Callable[[Reply], object] | None = None,
     ) -> None:
         if not isinstance(pool, Pool | str) and not callable(pool):
             raise ConfigError(
                 f"pool must be a Pool, its name, or a function that returns one; got {pool!r}."
             )
+        if fault_on is not None and (isinstance(fault_on, type) or not callable(fault_on)):
+            raise ConfigError(f"fault_on must be a function of a Reply; got {fault_on!r}.")
         if acquire_timeout is not None:
             acquire_timeout = seconds("acquire_timeout", acquire_timeout)
         self.timeout = seconds("timeout", timeout)
         self.sticky = sticky
         self._source = pool
-        self._acquire_timeout = acquire_timeout
+        self._options: dict[str, Any] = {"acquire_timeout": acquire_timeout, "fault_on": fault_on}
         self._lock = threading.Lock()
         self._pool: Pool | None = None
         self._clients: _Clients = {}
@@ -72,7 +76,7 @@ class Service:
         old = self._clients.get(loop)
         if old is not None and old[0] is pool:
             return old
-        client = ServicePool(pool, timeout=self.timeout, acquire_timeout=self._acquire_timeout)
+        client = ServicePool(pool, timeout=self.timeout, **self._options)
         for other in list(self._clients):
             if other.is_closed():
                 self._clients.pop(other, None)
@@ -104,7 +108,7 @@ class Service:
             await service.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._source, self.timeout, self._acquire_timeout, self.sticky)
+        return _rebuild, (self._source, self.timeout, self.sticky, self._options)
 
     def __deepcopy__(self, memo: object) -> Service:
         return self
@@ -124,8 +128,8 @@ def _close_soon(clients: _Clients, owner: int) -> None:
             asyncio.run_coroutine_threadsafe(client.close(), loop)
 
 
-def _rebuild(pool: Pool, timeout: float, acquire_timeout: float | None, sticky: bool) -> Service:
-    return Service(pool, timeout=timeout, acquire_timeout=acquire_timeout, sticky=sticky)
+def _rebuild(pool: Pool, timeout: float, sticky: bool, options: dict[str, Any]) -> Service:
+    return Service(pool, timeout=timeout, sticky=sticky, **options)
 
 
 def as_service(service: Service | Pool) -> Service:

@@ -1,0 +1,42 @@
+"""One blocking HTTP request, for the pool's own threads."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from envpool_mgr._backends.endpoint import Endpoint
+
+_MOST_BYTES = 16 * 2**20
+
+
+class Response(NamedTuple):
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes
+
+
+class Exchange:
+    """It ignores proxies and follows no redirect."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        import http.client  # with ssl, it would add to every env's process
+
+        secure = endpoint.scheme == "https"
+        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        self._connection = connect(endpoint.host, endpoint.port, timeout=timeout)
+
+    def run(
+        self, method: str, target: str, headers: Sequence[tuple[str, str]], body: bytes | None
+    ) -> Response:
+        with contextlib.closing(self._connection) as connection:
+            connection.request(method, target, body, dict(headers))
+            with connection.getresponse() as response:
+                return Response(response.status, response.getheaders(), response.read(_MOST_BYTES))
+
+    def abort(self) -> None:
+        """Ends `run`, from another thread."""
+        with contextlib.suppress(OSError, AttributeError):  # it is not connected
+            self._connection.sock.shutdown(socket.SHUT_RDWR)
