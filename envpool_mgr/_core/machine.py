@@ -210,11 +210,11 @@ class Machine:
         if event.outcome in ("suspect", "unanswered", "broken"):
             self._blame.faulted(slot, event)
             return
-        if self.rules.single_use and event.outcome != "unused":
-            self._lifecycle.restart(slot, "used", "served its one client")
-            return
         if event.outcome == "worked":
             self._count_episode(slot, worked=True)
+            if self.rules.single_use:
+                self._lifecycle.restart(slot, "used", "served its one client")
+                return
         self._lifecycle.usage_changed(slot)
         self._lifecycle.recycle_if_due(slot)
 

@@ -84,7 +84,7 @@ class Gateway:
         pin_header: Requests with the same value go to the same instance while it lives.
         max_body_bytes: A larger request gets 413.
         max_held_bytes: The most that it holds of requests and of replies, half for each.
-        whole_streams: Reads a stream to its end before it passes it on, so it fails over until then.
+        whole_streams: Passes a stream on only at its end, so that it fails over until then.
         timeout: Seconds for a reply, or between two parts of a stream.
         options: The other options of `ServicePool`, such as `fault_on` and `broadcast`.
     """

@@ -29,6 +29,7 @@ def test_invariants_hold_under_faults_and_the_pool_recovers(monkeypatch):
     seen = simulate(range(1000))
     assert moves == {(state, to) for state, allowed in TRANSITIONS.items() for to in allowed}
     assert set(seen) >= {*REASONS, "Grant", "Refuse", "Revoke", "Prepare", "Announce"}
+    assert set(seen) >= {"CatchUp", "Knock", "Overdue"}
 
 
 def test_it_notices_when_late_replies_are_believed(monkeypatch):

@@ -11,7 +11,7 @@ from envpool_mgr._core.machine import Machine
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._options import RecycleLimits
 
-OUTCOMES = ["worked", "worked", "unused", "busy", "suspect", "broken"]
+OUTCOMES = ["worked", "worked", "unused", "unanswered", "suspect", "broken"]
 
 
 def rules(**changes):
@@ -44,6 +44,7 @@ class FakeProcess:
     state: str = "running"  # or "frozen", or "dead"
     prepared: bool = False
     has_served: bool = False
+    update: int = 0
     # A holder whose lease expired may wake up and use it.
     tainted: bool = False
 
@@ -72,12 +73,13 @@ class World:
         self.waiting, self.held, self.silent = [], {}, set()
         self.preferences = {}
         self.holders = [0, 1, 2]
+        self.update = 0
 
     def run(self):
         self.send(events.Ticked())
         self.run_until(lambda: any(s.state == "ready" for s in self.machine.slots))
         self.stormy = True
-        for _ in range(40):
+        for _ in range(50):
             self.at(self.rng.uniform(0, 40), self.disturb)
         self.run_until(lambda: self.now > 40)
 
@@ -90,6 +92,11 @@ class World:
             if slot.drained:
                 self.send(events.Ordered(slot.index, drained=False, force=False))
         self.run_until(self.is_whole)
+        for _ in range(2 * self.rules.size):
+            self.request(timeout=1000)
+            self.release(*self.held, "worked")
+            self.run_until(self.is_whole)
+        assert not any(slot.on_trial for slot in self.machine.slots), "a trial never ends"
         for _ in range(self.rules.size * self.rules.capacity):
             self.request(timeout=1000)
         assert not self.waiting, "a recovered pool serves its whole capacity at once"
@@ -133,7 +140,9 @@ class World:
     def disturb(self):
         rng = self.rng
         move = rng.choice(
-            ["ask"] * 5 + ["release"] * 3 + ["episode", "harm", "harm", "holder", "order", "offer"]
+            ["ask"] * 5
+            + ["release"] * 3
+            + ["episode", "harm", "harm", "holder", "order", "offer", "accuse", "await", "update"]
         )
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
@@ -146,6 +155,14 @@ class World:
             self.send(events.EpisodeEnded(rng.choice(tickets), worked=True))
         elif move == "offer" and tickets:
             self.send(events.Offered(rng.choice(tickets), is_offered=rng.random() < 0.8))
+        elif move == "await" and tickets:
+            self.send(events.Awaited(rng.choice(tickets), is_awaited=rng.random() < 0.8))
+        elif move == "accuse":
+            slot = rng.choice(list(self.processes))
+            charge = rng.choice(["busy", "wrong", "outlier", "outlier", "stale"])
+            self.post(events.Accused((slot, self.processes[slot].generation), charge))
+        elif move == "update":
+            self.broadcast()
         elif move == "harm":
             slot = rng.choice(list(self.processes))
             process = self.processes[slot]
@@ -158,6 +175,18 @@ class World:
             self.send(events.Ordered(slot, drained=rng.random() < 0.5, force=rng.random() < 0.5))
         elif move == "holder":
             self.harm_holder(rng.choice(self.holders))
+
+    def broadcast(self):
+        """Updates the instances that are current, as the pool's updater does."""
+        slots = self.machine.slots
+        targets = [s for s in slots if s.runs(s.instance) and s.update == self.update]
+        if not targets or any(isinstance(slot.pending, commands.CatchUp) for slot in slots):
+            return
+        self.update += 1
+        for slot in targets:
+            self.processes[slot.index].update = self.update
+            self.send(events.Updated(slot.instance, self.update))
+        self.send(events.Updating(self.update, is_running=False, is_paused=False))
 
     def harm_holder(self, holder):
         if self.rng.random() < 0.5:
@@ -173,7 +202,8 @@ class World:
     def preference(self):
         instances = [(slot, process.generation) for slot, process in self.processes.items()]
         avoid = self.rng.sample(instances, self.rng.randint(0, min(2, len(instances))))
-        return events.Preference(tuple(avoid), self.rng.choice([None, *instances]))
+        prefer, skip = self.rng.choice([None, *instances]), self.rng.sample(instances, 1)
+        return events.Preference(tuple(avoid), prefer, tuple(skip), self.rng.random() < 0.3)
 
     def request(self, timeout, preference=None):
         ticket = events.Ticket(self.rng.choice(self.holders), next(self._numbers))
@@ -213,6 +243,13 @@ class World:
                 if process.state != "frozen":
                     worked = self.answer(command, process.state == "running")
                     process.prepared |= worked and isinstance(command, commands.Prepare)
+            case commands.CatchUp(slot, generation, number):
+                if self.processes[slot].state == "running":
+                    self.processes[slot].update = self.update
+                    self.at(0, lambda: self.send(events.Updated((slot, generation), self.update)))
+                    self.answer(command, True)
+                else:
+                    self.post(events.Failed(slot, number, "no"))
             case commands.Stop(slot) | commands.Kill(slot):
                 assert slot not in self.held.values(), "stopped under a holder that was not told"
                 self.at(self.delay(), lambda p=self.processes[slot]: self.stop(command, p))
@@ -226,6 +263,7 @@ class World:
                 self.waiting.remove(ticket)
                 assert generation == process.generation
                 assert process.prepared or not self.rules.prepares, "offered unprepared"
+                assert process.update == self.update, "offered with old weights"
                 assert not process.tainted, "shared with a silent holder"
                 assert not (process.has_served and self.rules.single_use), "used twice"
                 process.has_served, self.held[ticket] = True, slot
@@ -254,9 +292,10 @@ class World:
         for slot in slots:
             load = loads.count(slot.index)
             assert load <= rules.capacity, "over capacity"
-            if slot.in_service and load < rules.capacity:
+            if slot.in_service and load < (1 if slot.on_trial else rules.capacity):
                 assert set(self.waiting) <= set(self.preferences), (
                     "somebody waits beside a free seat"
                 )
+        assert sum(slot.is_outlier for slot in slots) <= rules.size / 2, "too many are withdrawn"
         starting = sum(slot.state == "starting" for slot in slots)
         assert rules.attached or starting <= rules.max_starting, "too many starts at once"

@@ -135,7 +135,9 @@ def test_bad_data_never_reaches_the_caller(make_env, isolation):
 def test_bad_data_is_found_inside_any_space(make_env):
     box = spaces.Box(0, 1, (2,))
     space = spaces.Dict(camera=box, pair=spaces.Tuple([box, box]), cars=spaces.Sequence(box))
-    env, good = make_env(lambda: Echo(space), isolation="none"), space.sample()
+    # The action is a function, since NaN in an action would be the policy's fault.
+    unwrapping = gym.wrappers.TransformAction(Echo(space), lambda action: action(), space)
+    env, good = make_env(lambda: unwrapping, isolation="none"), space.sample()
     for change, detail in (
         ({"camera": None}, "['camera'] is missing"),
         ({"camera": np.zeros(0)}, "['camera'] has shape (0,)"),
@@ -144,7 +146,7 @@ def test_bad_data_is_found_inside_any_space(make_env):
         ({"cars": (np.full(2, np.nan),)}, "['cars'] holds NaN"),
     ):
         env.reset()
-        assert env.step({**good, **change})[4] == {FAULT_KEY: "bad_data"}
+        assert env.step({**good, **change}.copy)[4] == {FAULT_KEY: "bad_data"}
         assert detail in env.last_fault.detail
 
 

@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,39 +14,9 @@ import pytest
 from envpool_mgr import Attached, ConfigError, Endpoint, Gateway
 from envpool_mgr.testing import FaultInjector
 from tests.support import fetch, scrape, slot_of, until
-from tests.support.services import noted, running
+from tests.support.services import chat, client_of, command, noted, raw, running, said
 
 openai = pytest.importorskip("openai")
-
-
-def client_of(url, **options):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    options = {"api_key": "sk-sesame", "max_retries": 0, "timeout": 60, **options}
-    return openai.OpenAI(base_url=f"{url}/v1", http_client=direct, **options)
-
-
-def chat(client, text, stream=False, **job):
-    messages = [{"role": "user", "content": text}]
-    return client.chat.completions.create(
-        model="m", messages=messages, stream=stream, extra_body=job
-    )
-
-
-def said(client, text, stream, **job):
-    reply = chat(client, text, stream, **job)
-    if stream:
-        return " ".join(chunk.choices[0].delta.content for chunk in reply)
-    return reply.choices[0].message.content
-
-
-def raw(url, method, target, body=None, **headers):
-    at = Endpoint.parse(url)
-    with contextlib.closing(http.client.HTTPConnection(at.host, at.port, timeout=60)) as connection:
-        connection.request(
-            method, target, body, {k.replace("_", "-"): v for k, v in headers.items()}
-        )
-        reply = connection.getresponse()
-        return reply.status, reply.headers, reply.read()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -218,20 +187,6 @@ def test_beyond_loopback_a_token_is_needed_and_checked(replicas):
     with Gateway(pool, token="sk-sesame") as gateway, client_of(gateway.url) as client:
         assert said(client, "hello", stream=False) == "hello"
         assert raw(gateway.url, "GET", "/")[0] == 401
-
-
-@contextlib.contextmanager
-def command(*args):
-    argv = [sys.executable, "-m", "envpool_mgr", "gateway", *map(str, args), "--port", "0"]
-    with subprocess.Popen(
-        [*argv, "--probe-interval", "0.1"], stdout=subprocess.PIPE, text=True
-    ) as cli:
-        try:
-            yield lambda: cli.stdout.readline().split()[-1]
-            cli.terminate()
-            assert cli.wait(30) == 0
-        finally:
-            cli.kill()
 
 
 @pytest.mark.parametrize("gate", ["check", "hook"])

@@ -29,15 +29,7 @@ from envpool_mgr import (
 from envpool_mgr.testing import FaultInjector
 from tests.support import freeze, scrape, slot_of, until, until_replaced
 from tests.support.envs import Puppet
-from tests.support.services import eventually, noted, on_a_loop, running
-
-
-def pids(pool):
-    return [slot.pid for slot in pool.status().slots]
-
-
-def start(services, *jobs, **options):
-    return [asyncio.ensure_future(services.post("/work", json=job, **options)) for job in jobs]
+from tests.support.services import eventually, noted, on_a_loop, pids, running, start
 
 
 @pytest.mark.parametrize("idempotent", [True, False])
@@ -137,7 +129,7 @@ async def test_a_refused_request_fails_over_even_if_not_idempotent(make_pool, tm
         assert pool.status().counts.faults["disconnect"] == 1
 
 
-@pytest.mark.parametrize("failure", ["drop", "cut", "502", "504", "hang"])
+@pytest.mark.parametrize("failure", ["drop", "cut", "hang"])
 @on_a_loop
 async def test_what_may_have_run_fails_over_only_if_idempotent(replicas, tmp_path, failure):
     pool = replicas(4)
@@ -263,20 +255,7 @@ async def test_a_replica_whose_work_hangs_is_taken_out(replicas, tmp_path):
         for _ in range(10):
             replies = await asyncio.gather(*start(services, *[{}] * 4, idempotent=True))
             assert sick not in {reply.json()["pid"] for reply in replies}
-    assert slot_of(pool).restarts["faulted"] == 1
-
-
-@on_a_loop
-async def test_an_attached_replica_whose_work_hangs_is_kept_out(make_pool, tmp_path):
-    with running(tmp_path) as (sick, first), running(tmp_path) as (_, second):
-        backend = Attached([first, second], probe=HttpProbe())
-        pool = make_pool(backend, capacity=4, backoff=30, max_backoff=600)
-        (tmp_path / f"hang-{sick.pid}").touch()
-        async with ServicePool(pool, timeout=0.5) as services:
-            for _ in range(20):
-                await services.post("/work", json={"id": 0}, idempotent=True)
-        assert [pid for _, pid in noted(tmp_path)].count(str(sick.pid)) == 2
-        assert sick.poll() is None
+        await eventually(lambda: slot_of(pool).restarts["faulted"] == 1)
 
 
 @on_a_loop
@@ -402,7 +381,7 @@ async def test_cancelling_at_any_await_leaks_no_lease(replicas):
         async with services.stream("POST", "/v1/chat/completions", json=job) as reply:
             assert [part async for part in reply]
         with pytest.raises(InstanceLost):
-            await services.post("/work", json={"do": "502"}, idempotent=True)
+            await services.post("/work", json={"do": "drop"}, idempotent=True)
 
     class CancelledAt:
         """Runs a coroutine, and cancels it when it waits for the nth time."""

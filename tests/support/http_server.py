@@ -1,12 +1,15 @@
 """A stand-in HTTP service and model server. Usage: http_server.py PORT FOLDER
 
 POST /work answers twice its `x`, after `sleep` seconds or once the file `until` exists, with its
-`status`. With `do` it fails instead: "drop", "cut" or "exit". Each run of an `id` is noted in the
-file `runs`. Files in FOLDER steer one process:
+`status`. With `do` it fails instead: "drop", "cut", "exit", "abort" or a status. With `block` it
+answers nothing else for so many seconds, and `size` pads its reply. Each run of an `id` is noted in
+the file `runs`, and each update in `updates`. Files in FOLDER steer one process:
 
     hang-PID    /health passes, but all work hangs
     busy-PID    work gets the status and Retry-After that the file holds
     fail-PID    work does what the file holds, as with `do`
+    refuse-PID  updates get the status that the file holds
+    slow-PID    updates last until the file has gone, and nothing else is answered meanwhile
     no-boot     do not listen until the file has gone
 """
 
@@ -14,12 +17,15 @@ import asyncio
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from aiohttp import web
 
 port, folder = int(sys.argv[1]), Path(sys.argv[2])
 PID = os.getpid()
+# `aborts` counts the pauses that have ended the work under way.
+state = {"weights": 0, "adapters": [], "paused": False, "aborts": 0}
 
 
 async def wait_until(condition):
@@ -39,20 +45,25 @@ def order(name):
 
 async def begin(request, job):
     """Does what every kind of work does first. Returns a reply if that is the end of it."""
-    if busy := order("busy"):
+    if busy := order("busy") or job.get("busy"):
         note("busy", PID)
         status, _, delay = busy.partition(" ")
         return web.Response(status=int(status), headers={"Retry-After": delay} if delay else {})
     if "id" in job:
         note("runs", f"{job['id']} {PID}")
+    aborts = state["aborts"]
+    time.sleep(job.get("block", 0))
     try:
-        await wait_until(lambda: order("hang") is None)
+        await wait_until(lambda: order("hang") is None and not state["paused"])
         await wait_until(lambda: "until" not in job or (folder / job["until"]).exists())
         await asyncio.sleep(job.get("sleep", 0))
     except asyncio.CancelledError:
         note("cancelled", job.get("id"))
         raise
     failure = job.get("do") or order("fail")
+    if failure == "abort" or state["aborts"] > aborts:
+        request["is_aborted"] = True
+        return None
     if failure == "exit":
         os._exit(9)
     if failure == "cut":
@@ -67,7 +78,39 @@ async def work(request):
     job = await request.json()
     if (reply := await begin(request, job)) is not None:
         return reply
-    return web.json_response({"y": 2 * job.get("x", 0), "pid": PID}, status=job.get("status", 200))
+    answer = {"y": 2 * job.get("x", 0), "pid": PID, "padding": " " * job.get("size", 0), **state}
+    return web.json_response(answer, status=job.get("status", 200))
+
+
+async def canned(request):
+    """Answers with the job's `good` text, or with its `bad` one if it aborts."""
+    job = await request.json()
+    if (reply := await begin(request, job)) is not None:
+        return reply
+    text = job["bad" if "is_aborted" in request else "good"]
+    kind = "text/event-stream" if text.startswith(("data:", "event:")) else "application/json"
+    return web.Response(text=text, content_type=kind)
+
+
+async def update(request):
+    """The routes of vLLM and prime-rl that change a replica."""
+    job, route = json.loads(await request.read() or "{}"), request.path.rpartition("/")[2]
+    note("updates", f"{route} {PID}")
+    while order("slow") is not None:
+        time.sleep(0.005)
+    name, adapters = job.get("lora_name"), state["adapters"]
+    if refusal := order("refuse") or job.get("status"):
+        return web.Response(status=int(refusal), text="no such folder")
+    if route in ("pause", "resume"):
+        state["paused"] = route == "pause"
+        state["aborts"] += request.query.get("mode") == "abort"
+    elif route.endswith("lora_adapter"):
+        if (name in adapters) == (route == "load_lora_adapter"):
+            return web.Response(status=400)
+        state["adapters"] = sorted({*adapters} ^ {name})
+    elif "weight_dir" in job:
+        state["weights"] = job["weight_dir"]
+    return web.json_response({"success": True})
 
 
 async def chat(request):
@@ -76,10 +119,12 @@ async def chat(request):
     text = job["messages"][-1]["content"]
     if (reply := await begin(request, job)) is not None:
         return reply
-    common = {"id": str(PID), "created": 0, "model": job["model"]}
+    common = {"id": str(PID), "created": 0, "model": job["model"], "weights": state["weights"]}
+    if is_aborted := "is_aborted" in request:
+        text = text[: len(text) // 2]
     if not job.get("stream"):
-        message = {"role": "assistant", "content": text}
-        choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
+        message, why = {"role": "assistant", "content": text}, "abort" if is_aborted else "stop"
+        choices = [{"index": 0, "message": message, "finish_reason": why}]
         return web.json_response({**common, "object": "chat.completion", "choices": choices})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
@@ -93,6 +138,9 @@ async def chat(request):
     except asyncio.CancelledError:
         note("cancelled", job.get("id"))
         raise
+    if is_aborted:
+        await asyncio.sleep(0.05)
+        await response.write(b'data: {"error": {"message": "the engine has died"}}\n\n')
     await response.write(b"data: [DONE]\n\n")
     return response
 
@@ -128,7 +176,8 @@ async def echo(request):
 
 
 async def current(request):
-    return web.Response(status=200 if (folder / f"weights-{PID}").exists() else 503)
+    is_current = state["weights"] or order("weights") is not None
+    return web.Response(status=200 if is_current else 503)
 
 
 async def main():
@@ -137,6 +186,11 @@ async def main():
     app.router.add_route("*", "/work", work)
     app.router.add_post("/v1/chat/completions", chat)
     app.router.add_post("/policy/v1/chat/completions", policy)
+    for path in ("/generate", "/v1/completions", "/v1/responses"):
+        app.router.add_post(path, canned)
+    for route in ("pause", "resume", "update_weights", "reload", "load_lora_adapter"):
+        app.router.add_post(f"/{route}", update)
+    app.router.add_post("/v1/unload_lora_adapter", update)
     app.router.add_get("/current", current)
     app.router.add_route("*", r"/{path:[\s\S]*}", echo)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
