@@ -10,6 +10,8 @@ PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.v
 NEWEST := $(VENV)/newest-gymnasium
 # The last verifiers with the classic API has a venv of its own.
 CLASSIC := $(VENV)/classic-verifiers
+# The gateway is measured beside this.
+ROUTER := $(VENV)/router/bin/vllm-router
 # Files go to the workers in their own order, which has the slowest first.
 PYTEST := -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 # The tests on a fake clock, which must reach every branch of the core and the guard.
@@ -64,11 +66,16 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.headline --chart docs/headline.png
 
-soak scale: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.$@
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak_services
 
-bench-services: $(VENV)/.dev
+scale: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.scale
+
+bench-services: $(VENV)/.dev $(ROUTER)
 	$(BIN)/python -m benchmarks.services
+	$(BIN)/python -m benchmarks.gateway $(ROUTER)
 
 proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Ienvpool_mgr/_rpc env.proto \
@@ -97,3 +104,7 @@ $(CLASSIC)/.done: pyproject.toml
 
 $(NEWEST): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --no-deps --target $@ gymnasium
+
+$(ROUTER):
+	$(PYTHON) -m venv $(VENV)/router
+	$(VENV)/router/bin/python $(INSTALL) vllm-router==0.1.17

@@ -1,13 +1,13 @@
-"""Requests a second of `ServicePool` beside bare aiohttp, and the latency that the gateway adds.
+"""Requests a second of `ServicePool` beside bare aiohttp, and the cost of a queue of pinned calls.
 
 Run it with `make bench-services`. The server is a stand-in that answers in 20 ms. The contenders
-take turns, and each result is the median of paired ratios or differences.
+take turns, and each result is the median of paired ratios.
 """
 
 import asyncio
+import itertools
 import multiprocessing
 import statistics
-import subprocess
 import sys
 import time
 
@@ -17,6 +17,7 @@ from aiohttp import web
 from envpool_mgr import Command, HttpProbe, Pool, ServicePool
 
 REQUESTS, ROUNDS = 6000, 15
+QUEUES = (500, 5000)
 JOB = {"prompt": "x" * 200}
 
 
@@ -71,14 +72,17 @@ def measure(pool, at_once):
     return asyncio.run(compare(pool, at_once))
 
 
-async def added_latency(direct, gateway):
-    async def seconds(url):
-        started = time.perf_counter()
-        await post(session, f"{url}/v1/completions")
-        return time.perf_counter() - started
+async def pinned_cost(pool, queue):
+    """Microseconds of this process's CPU for each call, while so many wait."""
+    numbers = itertools.count()
 
-    async with bare_session() as session:
-        return sorted([await seconds(gateway) - await seconds(direct) for _ in range(2000)])
+    async def pinned():
+        return (await services.post("/", json=JOB, pin=str(next(numbers) % queue))).json()
+
+    async with ServicePool(pool) as services:
+        began = time.process_time()
+        await rate(pinned, queue)
+        return (time.process_time() - began) / next(numbers) * 1e6
 
 
 def main():
@@ -99,15 +103,12 @@ def main():
                 ratio = statistics.median(ours / bare for bare, ours in rounds)
                 print(f"{name:8}{at_once:7}{bare:9.0f}{ours:13.0f}{ratio:7.2f}", flush=True)
 
-        direct = pool.status().slots[0].endpoint.url
-        argv = [sys.executable, "-m", "envpool_mgr", "gateway", direct, "--port", "0"]
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as gateway:
-            try:
-                added = asyncio.run(added_latency(direct, gateway.stdout.readline().split()[-1]))
-            finally:
-                gateway.terminate()
-    median, worst = (added[int(share * len(added))] * 1000 for share in (0.5, 0.99))
-    print(f"The gateway adds {median:.2f} ms, and {worst:.2f} ms at the 99th percentile.")
+    with Pool(backend, size=3, capacity=8) as pool:
+        pool.wait_ready(60)
+        rounds = [[asyncio.run(pinned_cost(pool, queue)) for queue in QUEUES] for _ in range(5)]
+    costs = [round(statistics.median(each)) for each in zip(*rounds, strict=True)]
+    ratio = statistics.median(long / short for short, long in rounds)
+    print(f"Pinned calls, with {QUEUES} waiting: {costs} us each, a ratio of {ratio:.2f}.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
-from tests.support import ROOT, is_alive, stub, until
+from tests.support import ROOT, still_running, stub, until
 
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -44,21 +44,9 @@ def no_process_left_behind(request):
         return
     before = set(psutil.Process().children(recursive=True))
     yield
-
-    def left():
-        new = set(psutil.Process().children(recursive=True)) - before
-        return [p for p in new if is_alive(p.pid) and "resource_tracker" not in str(cmdline(p))]
-
-    if left():
+    if still_running(new := set(psutil.Process().children(recursive=True)) - before):
         gc.collect()
-        until(lambda: not left(), what=lambda: f"left behind: {[cmdline(p) for p in left()]}")
-
-
-def cmdline(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
+        until(lambda: not still_running(new), what=lambda: f"left behind: {still_running(new)}")
 
 
 @pytest.fixture

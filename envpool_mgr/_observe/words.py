@@ -40,7 +40,7 @@ def headline(status: PoolStatus) -> str:
 
 
 def slot_row(slot: SlotStatus) -> tuple[str, ...]:
-    state = "draining" if slot.draining else slot.state
+    state: str = "draining" if slot.draining else slot.state
     state = "drained" if slot.drained and state == "stopped" else state
     state = "on trial" if slot.on_trial and state == "ready" else state
     state += f", update {slot.update}" if slot.update else ""

@@ -1,8 +1,10 @@
+import contextlib
+
 import psutil
 import pytest
 
 from envpool_mgr_adapters.ray import local_ray
-from tests.support import is_alive, until
+from tests.support import still_running, until
 
 
 def end_idle_daemons():
@@ -21,7 +23,13 @@ def ray():
         end_idle_daemons()
         yield
         started = set(psutil.Process().children(recursive=True)) - before
-    until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)
+    for process, line in still_running(started).items():
+        if (
+            "default_worker.py" in line
+        ):  # Ray was still starting it, and it looks for Ray for minutes
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    until(lambda: not still_running(started), timeout=60, what=lambda: still_running(started))
 
 
 @pytest.fixture

@@ -81,7 +81,8 @@ class World:
         self.stormy = True
         for _ in range(50):
             self.at(self.rng.uniform(0, 40), self.disturb)
-        self.run_until(lambda: self.now > 40)
+        end = self.now + 40
+        self.run_until(lambda: self.now > end)
 
         self.stormy = False
         for holder in sorted(self.silent):
@@ -91,9 +92,10 @@ class World:
         for slot in self.machine.slots:
             if slot.drained:
                 self.send(events.Ordered(slot.index, drained=False, force=False))
-        self.run_until(self.is_whole)
+        self.run_until(lambda: self.now > end + 35 and self.is_whole())  # all news has come
         for _ in range(2 * self.rules.size):
             self.request(timeout=1000)
+            self.run_until(lambda: self.held)
             self.release(*self.held, "worked")
             self.run_until(self.is_whole)
         assert not any(slot.on_trial for slot in self.machine.slots), "a trial never ends"
@@ -256,7 +258,9 @@ class World:
             case commands.Grant(ticket, slot, generation, _):
                 process = self.processes[slot]
                 passed = self.waiting[: self.waiting.index(ticket)]
-                assert all(other in self.preferences for other in passed), "served out of order"
+                # A retry may have nowhere else to go than to an instance that is on trial.
+                if not (ticket in self.preferences and self.machine.slots[slot].on_trial):
+                    assert all(other in self.preferences for other in passed), "served out of order"
                 assert (slot, generation) not in self.preferences.get(
                     ticket, events.Preference()
                 ).avoid

@@ -32,6 +32,16 @@ def is_alive(pid):
         return False
 
 
+def still_running(processes):
+    """Their command lines, by process. That of `multiprocessing` lasts as long as we do."""
+    lines = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE and process.is_running():
+                lines[process] = " ".join(process.cmdline())
+    return {process: line for process, line in lines.items() if "resource_tracker" not in line}
+
+
 def freeze(pid):
     """SIGSTOP goes to one thread. Until that one has run, the others go on answering."""
     os.kill(pid, signal.SIGSTOP)
