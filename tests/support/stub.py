@@ -1,9 +1,7 @@
 """The backend, probe and client env of the stand-in simulator."""
 
 import contextlib
-import os
 import random
-import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from envpool_mgr import Command
+from tests.support import freeze, kill
 
 SERVER = [sys.executable, "-S", str(Path(__file__).with_name("stub_server.py"))]
 
@@ -90,7 +89,7 @@ class Saboteur(Client):
 
     def step(self, action):
         if random.random() < self.rate:
-            os.kill(self.server, random.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP]))
+            random.choice([kill] * 3 + [freeze])(self.server)
         observation, *rest = super().step(action)
         return self.scaled(observation), *rest
 
