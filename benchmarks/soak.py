@@ -1,7 +1,8 @@
 """Thousands of mixed faults over several processes: is each survived, and does anything grow?
 
 Run it with `make soak`. The servers are stand-ins that count the steps they are sent, so a lost,
-repeated or misrouted step shows. Exits with 1 unless all faults are survived, no step is wrong
+repeated or misrouted step shows. Half of the holders resume, and meet further faults in
+their replays. Exits with 1 unless all faults are survived, no step is wrong
 and nothing grows.
 """
 
@@ -41,7 +42,7 @@ ALLOWED_GROWTH = {"memory, MB": 10, "threads": 0, "descriptors": 0, "processes":
 
 
 class Victim(stub.Client):
-    """Its action names the fault to cause."""
+    """Its action is a file, whose next line names the fault to cause."""
 
     def __init__(self, endpoint, folder):
         super().__init__(endpoint)
@@ -56,6 +57,9 @@ class Victim(stub.Client):
         return observation, {}
 
     def step(self, action):
+        if action:
+            action, _, rest = (plan := Path(action)).read_text().partition("\n")
+            plan.write_text(rest)
         match action:
             case "server killed":
                 os.kill(self.server, signal.SIGKILL)
@@ -76,30 +80,36 @@ class Victim(stub.Client):
         return observation * (np.nan if action == "NaN" else 1), *rest, {"frame": self.frame}
 
 
-def episode(env, fault, at, counts):
-    """Plays one episode, with `fault` at step `at` unless it is None."""
+def episode(env, folder, plans, counts):
+    """Plays one episode. `plans` has the faults for each try of a step, by its number."""
     last, _ = env.reset()
     for step in range(1, 6):
-        action = fault if fault and step == at else 0
-        observation, reward, terminated, truncated, info = env.step(action)
+        action, known = 0, env.last_fault
+        if step in plans:
+            (action := Path(folder, f"plan-{os.getpid()}-{step}")).write_text(
+                "\n".join(plans[step])
+            )
+        observation, reward, terminated, truncated, info = env.step(str(action) if action else 0)
+        fault = env.last_fault if env.last_fault is not known else None
+        if provoked := plans.get(step, [""])[0]:
+            counts["injected"] += 1
+            counts["survived"] += fault is not None and fault.kind in FAULTS[provoked]
+        elif fault is not None:
+            counts["unprovoked time-outs"] += 1
+            counts["wrong steps"] += fault.kind != "timeout"
         if FAULT_KEY in info:
             right = np.array_equal(observation, last) and (reward, terminated) == (0, False)
-            counts["wrong steps"] += not (right and truncated)
-            if action:
-                counts["injected"] += 1
-                counts["survived"] += info[FAULT_KEY] in FAULTS[fault]
-            else:
-                counts["unprovoked time-outs"] += 1
-                counts["wrong steps"] += info[FAULT_KEY] != "timeout"
+            counts["wrong steps"] += not (right and truncated) or fault.resumed
             return
-        counts["steps"] += 1
-        counts["wrong steps"] += bool(action) or observation[:2].tolist() != [last[0], step]
+        counts.update({"steps": 1, "resumed": fault is not None})
+        is_in_place = observation[0] == last[0] if fault is None else fault.resumed
+        counts["wrong steps"] += not is_in_place or observation[1] != step
         last = observation
 
 
 def holder(pool, folder, seed, pipe):
     logging.disable()
-    rng, counts = random.Random(seed), Counter()
+    rng, counts, resumes = random.Random(seed), Counter(), seed % 2 == 1
     with ResilientEnv(
         lambda endpoint: Victim(endpoint, folder),
         pool=pool,
@@ -108,11 +118,17 @@ def holder(pool, folder, seed, pipe):
         acquire_timeout=120,
         tick="frame",
         fault_budget=None,
+        resume=resumes,
+        resume_key=lambda observation, info: observation[1:],  # the first is its server
     ) as env:
         while (target := pipe.recv()) is not None:
             while counts["injected"] < target:
-                episode(env, rng.choice(list(FAULTS)), rng.randint(2, 5), counts)
-                episode(env, None, 0, counts)
+                plans = {rng.randint(2, 5): [rng.choice(list(FAULTS))]}
+                if resumes and rng.random() < 0.3:
+                    plans[1] = ["", rng.choice(list(FAULTS))]
+                    counts["faults in a replay"] += 1
+                episode(env, folder, plans, counts)
+                episode(env, folder, {}, counts)
             pipe.send(counts)
 
 
@@ -166,8 +182,8 @@ def main():
         restarts = pool.status().restarts
 
     print(f"\n{time.monotonic() - started:.0f} s, {HOLDERS} holders, {restarts} server restarts")
-    for name in ("injected", "survived", "steps", "wrong steps", "unprovoked time-outs"):
-        print(f"{name:22}{counts[name]}")
+    for name, number in {"wrong steps": 0, "unprovoked time-outs": 0, **counts}.items():
+        print(f"{name:22}{number}")
     for name in ALLOWED_GROWTH:
         print(f"{name:22}{sizes[0][name]} -> {sizes[-1][name]}")
     grown = any(sizes[-1][name] - sizes[0][name] > most for name, most in ALLOWED_GROWTH.items())

@@ -102,16 +102,14 @@ class Soak:
 
 
 async def run(pool, folder, url, faults):
-    rng, sizes = random.Random(0), []
+    rng, sizes, kinds = random.Random(0), [], itertools.cycle([*ORDERS, *SIGNALS, *HARMLESS])
     async with aiohttp.ClientSession() as session:
         soak = Soak(pool, folder, session, url)
         tasks = [asyncio.ensure_future(soak.call()) for _ in range(CALLERS)]
         tasks.append(asyncio.ensure_future(soak.train()))
         for _ in range(ROUNDS):
             for _ in range(-(-faults // ROUNDS)):
-                await soak.harm(
-                    rng.choice([*ORDERS, *SIGNALS, *HARMLESS]), rng.randrange(pool.size)
-                )
+                await soak.harm(next(kinds), rng.randrange(pool.size))
             soak.count_repeats()
             sizes.append(round(psutil.Process().memory_info().rss / 1e6))
             print(f"{sizes[-1]} MB: {dict(soak.counts)}", flush=True)

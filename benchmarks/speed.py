@@ -63,15 +63,26 @@ def vector(args):
                 race(f"{name}, {number}", *steps, args, target)
 
 
+def recording(args):
+    print("Steps with resume=True, against steps without")
+    for size in OBSERVATIONS:
+        factory = functools.partial(Workload, size)
+        with ResilientEnv(factory, resume=True) as ours, ResilientEnv(factory) as plain:
+            ours.reset(), plain.reset()
+            steps = [functools.partial(play, env) for env in (ours, plain)]
+            race(size, *steps, args, 0.91 if size == "small" else None)
+
+
+def play(env):
+    if env.step(ACTION)[3]:
+        env.reset()
+
+
 def remote(args):
     import grpc
     from dm_env_rpc.v1 import connection, dm_env_adaptor
 
     from envpool_mgr import GrpcEnv, GrpcServer
-
-    def play(env):
-        if env.step(ACTION)[3]:
-            env.reset()
 
     print("A guarded GrpcEnv, against dm_env_rpc")
     for size in OBSERVATIONS:
@@ -154,7 +165,7 @@ def growth(args):
 
 def main():
     # `remote` is last, since AsyncVectorEnv forks, which is not safe once gRPC is loaded.
-    parts = {part.__name__: part for part in (vector, recovery, growth, remote)}
+    parts = {part.__name__: part for part in (vector, recording, recovery, growth, remote)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=11)

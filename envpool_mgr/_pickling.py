@@ -8,6 +8,7 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -30,6 +31,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    known: Sequence[object]
+
+    def persistent_load(self, place: int) -> object:
+        return self.known[place]
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return functools.partial(_fill_once, found) if name == "_class_setstate" else found
@@ -57,14 +63,21 @@ def _send_by_value_unless_importable(name: str) -> None:
         cloudpickle.register_pickle_by_value(module)
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, *, known: Sequence[object] = ()) -> bytes:
+    """The `known` objects are not copied: `loads` puts its own in their places."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    pickler = _Pickler(file)
+    if known:
+        places = {id(each): place for place, each in enumerate(known)}
+        pickler.persistent_id = lambda each: places.get(id(each))
+    pickler.dump(value)
     return file.getvalue()
 
 
-def loads(data: bytes | bytearray) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes | bytearray, *, known: Sequence[object] = ()) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.known = known
+    return unpickler.load()
 
 
 def pickled(option: str, value: object) -> bytes:

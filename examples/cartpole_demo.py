@@ -1,6 +1,6 @@
 """Trains PPO on pooled gRPC CartPole servers while they are killed and frozen.
 
-Run it with `make demo`. It exits with 1 unless the return has clearly risen.
+Run it with `make demo`. It exits with 1 unless the return has clearly risen, and no episode was cut.
 """
 
 import argparse
@@ -37,10 +37,7 @@ def build(pool):
         .rl_module(model_config={"fcnet_hiddens": [64, 64]})
         .debugging(seed=0, log_level="ERROR")
     )
-    # GrpcEnv enforces its own deadlines, so it needs no process around it.
-    return configure(
-        config, GrpcEnv, pool=pool, step_timeout=1, reset_timeout=2, isolation="none"
-    ).build_algo()
+    return configure(config, GrpcEnv, pool=pool, step_timeout="auto", resume=True).build_algo()
 
 
 def view(pool, injector, returns):
@@ -53,7 +50,7 @@ def view(pool, injector, returns):
         "held by",
         title=f"Return: {trend}",
         caption=f"{status.counts.steps} steps, {len(injector.injected)} faults injected, "
-        f"uptime {status.uptime:.0%}",
+        f"{status.counts.resumes['resumed']} resumed, uptime {status.uptime:.0%}",
         min_width=72,
     )
     for slot in status.slots:
@@ -93,11 +90,12 @@ def main():
         status = pool.status()
 
     kinds = [injection.kind for injection in injector.injected]
-    episodes = status.counts.episodes
+    episodes, faults = status.counts.episodes, sum(status.counts.resumes.values())
     print(
         f"\nReturn:          {returns[0]:.1f} -> {returns[-1]:.1f} in {len(returns)} iterations\n"
         f"Steps:           {status.counts.steps}\n"
         f"Faults injected: {kinds.count('kill')} kills, {kinds.count('freeze')} freezes\n"
+        f"Resumed:         {status.counts.resumes['resumed']} of {faults} faults in episodes\n"
         f"Episodes cut:    {episodes['fault']} of {sum(episodes.values())}\n"
         f"Server restarts: {status.restarts}\n"
         f"Runner restarts: {result['fault_tolerance']['num_remote_worker_restarts']}\n"
@@ -106,6 +104,8 @@ def main():
     )
     if returns[-1] < 3 * returns[0]:
         sys.exit("The return has not tripled.")
+    if episodes["fault"]:
+        sys.exit("An episode was lost.")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def train(pool, scenario, iterations):
         config,
         lambda endpoint: TrafficLight(endpoint, scenario),
         pool=pool,
-        step_timeout=1,
+        step_timeout="auto",
         reset_timeout=3,
         tick="time",
     )

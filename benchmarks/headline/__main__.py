@@ -1,4 +1,4 @@
-"""PPO under one seeded schedule of kills and freezes, on servers that take 5 s to boot.
+"""PPO under one seeded schedule of kills, freezes and hangs, on servers that take 5 s to boot.
 
 Each contender first runs undisturbed, which gives its own fault-free rate.
 """
@@ -22,17 +22,23 @@ CONTENDERS = {
     "defaults": "RLlib, defaults",
     "tuned": "RLlib, tuned",
     "untuned": "envpool-mgr, a spare, defaults",
-    "bare": "envpool-mgr, no spare server",
-    "spare": "envpool-mgr, one spare server",
+    "bare": "envpool-mgr, no spare, auto",
+    "spare": "envpool-mgr, a spare, auto",
+    "resume": "envpool-mgr, that and resume",
 }
 CALM_SECONDS = 25
+MARKERS = {
+    signal.SIGKILL: ("x", "kill"),
+    signal.SIGSTOP: ("v", "freeze"),
+    signal.SIGUSR1: ("^", "hang"),
+}
 
 
 def schedule(seconds):
     """The time, the signal and the choice of victim for each fault."""
-    rng, kinds = random.Random(0), (signal.SIGKILL, signal.SIGSTOP)
+    rng, kinds = random.Random(0), (signal.SIGKILL, signal.SIGUSR1, signal.SIGSTOP, signal.SIGUSR1)
     slots = enumerate(range(0, seconds - 14, 15))
-    return [(start + rng.uniform(2, 8), kinds[n % 2], rng.random()) for n, start in slots]
+    return [(start + rng.uniform(2, 8), kinds[n % 4], rng.random()) for n, start in slots]
 
 
 def strike(folder, number, choice):
@@ -43,7 +49,9 @@ def strike(folder, number, choice):
             if is_well and (folder / f"in-use-{process.pid}").exists() and has_client(process):
                 in_use.append(process)
     if in_use:
-        sorted(in_use, key=lambda p: p.pid)[int(choice * len(in_use))].send_signal(number)
+        victim = sorted(in_use, key=lambda p: p.pid)[int(choice * len(in_use))]
+        victim.send_signal(number)
+        (folder / f"in-use-{victim.pid}").unlink()
     return bool(in_use)
 
 
@@ -82,11 +90,13 @@ def chart(runs, seconds, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    for (name, rows), colour in zip(runs.items(), ("0.6", "C1", "C4", "C9", "C0"), strict=False):
+    for (name, rows), colour in zip(
+        runs.items(), ("0.6", "C1", "C4", "C9", "C0", "C2"), strict=False
+    ):
         steps = rows[:, 1] - np.interp(0, rows[:, 0], rows[:, 1])
         times, steps = [*rows[:, 0], seconds], [*steps, steps[-1]]
         axes.step(times, steps, where="post", color=colour, label=CONTENDERS[name])
-    for number, marker, label in ((signal.SIGKILL, "x", "kill"), (signal.SIGSTOP, "v", "freeze")):
+    for number, (marker, label) in MARKERS.items():
         times = [at for at, kind, _ in schedule(seconds) if kind == number]
         where = axes.get_xaxis_transform()
         axes.plot(times, [0.02] * len(times), f"k{marker}", transform=where, label=label)

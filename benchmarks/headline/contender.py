@@ -53,8 +53,11 @@ def main(name, folder):
         else:
             backend = Command([*SIMULATOR, "{port}", folder], probe=probe)
             pool = stack.enter_context(Pool(backend, size=RUNNERS + (name != "bare")))
-            timeout = None if name == "untuned" else DEADLINE
-            configure(config, lambda at: Client(at.port, folder), pool=pool, step_timeout=timeout)
+            options = {
+                "step_timeout": None if name == "untuned" else "auto",
+                "resume": name == "resume",
+            }
+            configure(config, lambda at: Client(at.port, folder), pool=pool, **options)
         algorithm = config.build_algo()
         for _ in range(10_000):
             algorithm.train()

@@ -12,6 +12,7 @@ from envpool_mgr._cli.gateway import gateway
 from envpool_mgr._cli.incidents import incidents
 from envpool_mgr._cli.init import init
 from envpool_mgr._cli.orders import drain, restart
+from envpool_mgr._cli.reproduce import reproduce
 from envpool_mgr._cli.serve import serve
 from envpool_mgr._cli.serve_env import serve_env
 from envpool_mgr._cli.status import status
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, serve, status, restart, drain, incidents, evaluate, drill, doctor):
+for command in (init, serve, status, restart, drain, incidents, reproduce, evaluate, drill, doctor):
     app.command()(command)
 app.command()(gateway)
 app.command()(serve_env)

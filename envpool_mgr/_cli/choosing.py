@@ -22,6 +22,17 @@ FaultOnOption = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE:EXCEPTION", help="An exception that is a fault. Repeatable."),
 ]
+ResumeOption = Annotated[
+    bool, typer.Option("--resume", help="After a fault, replay the episode and go on.")
+]
+
+
+def chosen_timeout(text: str | None) -> Any:
+    """The value of a `--step-timeout`, which the wrapper checks."""
+    try:
+        return text if text in (None, "auto") else float(str(text))
+    except ValueError:
+        raise typer.BadParameter(f"--step-timeout must be seconds or auto; got {text!r}.") from None
 
 
 def served_names() -> list[str]:

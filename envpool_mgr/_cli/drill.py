@@ -18,11 +18,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from envpool_mgr._backends.process import process_tree
-from envpool_mgr._cli.choosing import ConfigOption, FaultOnOption, chosen_factory, chosen_faults
+from envpool_mgr._cli.choosing import (
+    ConfigOption,
+    FaultOnOption,
+    ResumeOption,
+    chosen_factory,
+    chosen_faults,
+    chosen_timeout,
+)
 from envpool_mgr._cli.text import harmless
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import FAULT_KEY
 from envpool_mgr._errors import ConfigError, describe_error
+from envpool_mgr._observe import words
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr._rpc import GrpcServer
 from envpool_mgr.testing import FaultInjector
@@ -162,7 +170,8 @@ def drill(
     ] = None,
     faults: Annotated[int, typer.Option(min=1, max=10_000, help="How many to inject.")] = 6,
     step_timeout: Annotated[
-        float | None, typer.Option(help="Seconds for one step. Default 0.5, or with --config 5.")
+        str | None,
+        typer.Option(help="Seconds for one step, or auto. Default 0.5, or with --config 5."),
     ] = None,
     reset_timeout: Annotated[
         float | None, typer.Option(help="Seconds for one reset. Default 2, or with --config 60.")
@@ -176,6 +185,7 @@ def drill(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds actions and victims.")] = 0,
     fault_on: FaultOnOption = None,
+    resume: ResumeOption = False,
 ) -> None:
     """Kill and freeze an env's servers under random play, and report what was survived.
 
@@ -188,9 +198,10 @@ def drill(
     """
     logging.getLogger("envpool_mgr").addHandler(logging.NullHandler())  # we tell it better
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    given, usual = (step_timeout, reset_timeout, recovery_timeout), _TIMEOUTS[config is not None]
-    step_timeout, reset_timeout, recovery_timeout = (
-        default if own is None else own for own, default in zip(given, usual, strict=True)
+    given = chosen_timeout(step_timeout), reset_timeout, recovery_timeout
+    for_step, reset_timeout, recovery_timeout = (
+        default if own is None else own
+        for own, default in zip(given, _TIMEOUTS[config is not None], strict=True)
     )
     stopping = threading.Event()
     results: list[_Result] = []
@@ -205,7 +216,8 @@ def drill(
             ResilientEnv(
                 factory,
                 pool=pool,
-                step_timeout=step_timeout,
+                step_timeout=for_step,
+                resume=resume,
                 reset_timeout=reset_timeout,
                 acquire_timeout=recovery_timeout,
                 fault_on=chosen_faults(fault_on),
@@ -232,7 +244,7 @@ def drill(
             stopping.set()
         errors = [player.error for player in players if player.error]
         for player, each in zip(players, envs, strict=True):
-            player.join(step_timeout + reset_timeout)
+            player.join(each._plan.step_timeout + reset_timeout)
             if not player.is_alive():
                 each.close()
         console.print(_summary(pool, results))
@@ -263,14 +275,17 @@ def _summary(pool: Pool, results: list[_Result]) -> str:
         return f"median {statistics.median(known):.2f} s, longest {max(known):.2f} s"
 
     status = pool.status()
-    episodes = status.counts.episodes
+    episodes, resumed = status.counts.episodes, status.counts.resumes["resumed"]
     return (
         f"Faults injected:  {len(results)}\n"
         f"Faults survived:  {sum(result.survived for result in results)}\n"
         f"Recovery, env:    {spread([result.resumed for result in results])}\n"
         f"Recovery, server: {spread([result.replaced for result in results])}\n"
         f"Uptime:           {status.uptime:.1%}, the first start included\n"
+        f"Steps:            {words.pace(status.counts)}\n"
         f"Episodes:         {sum(episodes.values())}, of which {episodes['fault']} were cut"
+        + f", and {resumed} faults were resumed"
+        * bool(resumed)
     )
 
 

@@ -17,9 +17,11 @@ from envpool_mgr import _evaluation
 from envpool_mgr._cli.choosing import (
     ConfigOption,
     FaultOnOption,
+    ResumeOption,
     chosen_factory,
     chosen_faults,
     chosen_pool,
+    chosen_timeout,
 )
 from envpool_mgr._cli.serving import ending_signals
 from envpool_mgr._cli.text import JsonOption, log_to_terminal, print_json, say
@@ -60,7 +62,13 @@ def evaluate(
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Resume even if env or policy look different.")
     ] = False,
-    step_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.")] = None,
+    step_timeout: Annotated[str | None, typer.Option(help="Seconds for one step, or auto.")] = None,
+    max_step_timeout: Annotated[float | None, typer.Option(help="The most for auto.")] = None,
+    resume: ResumeOption = False,
+    resume_key: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Picks what a replay must match.")
+    ] = None,
+    resume_timeout: Annotated[float | None, typer.Option(help="Seconds for a replay.")] = None,
     reset_timeout: Annotated[float | None, typer.Option(help="Seconds for one reset.")] = None,
     acquire_timeout: Annotated[float | None, typer.Option(help="Seconds of outage.")] = None,
     fault_on: FaultOnOption = None,
@@ -101,7 +109,11 @@ def evaluate(
                 retry_failed=retry_failed,
                 trust_code=trust_code,
                 pool=chosen,
-                step_timeout=step_timeout,
+                step_timeout=chosen_timeout(step_timeout),
+                max_step_timeout=max_step_timeout,
+                resume=resume,
+                resume_key=resolve("--resume-key", resume_key) if resume_key else None,
+                resume_timeout=resume_timeout,
                 reset_timeout=reset_timeout,
                 acquire_timeout=acquire_timeout,
                 fault_on=chosen_faults(fault_on),

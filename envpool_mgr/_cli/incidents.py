@@ -16,6 +16,8 @@ from envpool_mgr._observe.incidents import FILE_NAME, Incident, read_incidents
 from envpool_mgr._pool.pool import Pool
 
 _LATEST = 10
+# An incident, and the folder of its journal.
+_Located = tuple[Path, Incident]
 
 
 def incidents(
@@ -37,13 +39,8 @@ def incidents(
     Example: envpool-mgr incidents --show -1
     """
     log_to_terminal(logging.WARNING)
-    places = _places(source, pool)
-    found = [each for place in places for each in read_incidents(place)]
-    found = sorted((each for each in found if pool in (None, each.pool)), key=lambda i: i.time)
-    if show is not None:
-        if not 0 < abs(show) <= len(found):
-            raise ConfigError(f"There is no incident {show}: there are {len(found)}.")
-        found = [found[show - 1 if show > 0 else show]]
+    places, located = journals(source, pool)
+    found = [each for _, each in (located if show is None else [numbered(located, show)])]
     if json:
         print_json({"incidents": found})
     elif show is not None:
@@ -53,6 +50,24 @@ def incidents(
         _summarise(found)
     else:
         say(f"No incidents{f' of pool {pool!r}' if pool else ''} in {', '.join(map(str, places))}.")
+
+
+def journals(source: Path | None, pool: str | None) -> tuple[list[Path], list[_Located]]:
+    """Where it has looked, and the incidents in the order of their numbers."""
+    places = _places(source, pool)
+    found = [
+        (place if place.is_dir() else place.parent, each)
+        for place in places
+        for each in read_incidents(place)
+        if pool in (None, each.pool)
+    ]
+    return places, sorted(found, key=lambda located: located[1].time)
+
+
+def numbered(found: list[_Located], number: int) -> _Located:
+    if not 0 < abs(number) <= len(found):
+        raise ConfigError(f"There is no incident {number}: there are {len(found)}.")
+    return found[number - 1 if number > 0 else number]
 
 
 def _places(source: Path | None, name: str | None) -> list[Path]:

@@ -40,7 +40,8 @@ _MEANT = {
 }
 _ADVICE = {
     **dict.fromkeys(
-        ("step_timeout", "reset_timeout", "acquire_timeout"), "It is an option of the env."
+        ("step_timeout", "max_step_timeout", "reset_timeout", "acquire_timeout", "resume"),
+        "It is an option of the env.",
     ),
     "name": "A pool's name is its heading, as in [pools.sim].",
     "path": 'It belongs to backend = "carla".',

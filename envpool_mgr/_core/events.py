@@ -80,6 +80,8 @@ class Updating:
     latest: int
     is_running: bool
     is_paused: bool
+    # For the holders: the pause is one that ends generations.
+    aborts: bool = False
 
 
 @dataclass(slots=True)

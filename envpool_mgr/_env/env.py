@@ -44,8 +44,10 @@ class ResilientEnv(gym.Env[Any, Any]):
     Args:
         factory: Builds the env: a Gymnasium id, or a callable. With a pool it gets an `Endpoint`.
         pool: Where to lease a server, from the first `reset` until `close`.
-        step_timeout: Time for one step. Default 30.
-        reset_timeout: Time for one reset, and for building the env. Default 180.
+        step_timeout: Time for one step. Default 30. `"auto"` learns it from the steps so far.
+        max_step_timeout: With `"auto"`, the most that a step gets. Default 30.
+        reset_timeout: Time for one reset, and for building the env. Default 180. It is learned too,
+            up to that, if it is `"auto"`, or if it is not given and `step_timeout` is learned.
         acquire_timeout: How long `reset` goes on trying. Default 600.
         observation_space: With `action_space`, it saves building an env to find them out.
         action_space: See `observation_space`.
@@ -54,6 +56,11 @@ class ResilientEnv(gym.Env[Any, Any]):
         check: A function of a step's observation, reward and info. False is a `bad_data` fault.
         carry: Names of attributes that move to a replacement, such as a curriculum. The statistics
             of Gymnasium's own wrappers do so anyway.
+        resume: After a fault, replay the episode on a fresh env, verify it, and go on. It repeats
+            your calls, and gives every reset a seed.
+        resume_key: A function of the observation and the info, which picks what a replay must
+            match. By default that is the observation and the reward.
+        resume_timeout: The episode is truncated if it has not resumed by then. Default 120.
         penalty: A function from the `Fault` to a reward, which makes the step a real, terminated
             one, or to None, which leaves it truncated.
         isolation: `"process"` runs the env in a process of its own. `"none"` runs it here, where
@@ -102,7 +109,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         return step[0], step[4]
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """Takes one step, within `step_timeout`. Never raises for a fault.
+        """Takes one step, within `step_timeout` and any `resume_timeout`. Never raises for a fault.
 
         Raises the env's own bug, or `gymnasium.error.ResetNeeded` if no episode is running.
         """
@@ -110,7 +117,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         try:
             guard.begin_step(action)
             return guard.take_step(self._plan.patience, False) or self._run(
-                guard.finish_step(False)
+                self._failover.finish_step(False)
             )
         except BaseException as error:
             guard.settle()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.recording import Recording, Start
 from envpool_mgr._errors import FaultBudgetExceeded
 
 _RECENT_ACTIONS = 10
@@ -39,17 +40,25 @@ class Episode:
         steps: How many steps of this one have succeeded.
         seed: The last seed that the present env was given.
         cut_by: The fault that has cut it, and the last observation, until a step reports them.
+        recording: What is needed to run it again.
+        next_start: What the env has been told, for the recording of its next reset.
     """
 
-    def __init__(self, fault_budget: float | None, fault_window: int) -> None:
+    def __init__(self, fault_budget: float | None, fault_window: int, *, resumes: bool) -> None:
         self.number = self.steps = 0
-        self.is_running = False
+        self.is_running = self._has_faulted = False
         self.seed: int | None = None
-        self.seeds = Seeds()
+        self.seeds = Seeds(random.SystemRandom().getrandbits(63) if resumes else None)
+        self.next_start = Start({}, [], None)
+        self.recording = Recording(None, None, self.next_start)
         self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
         self.cut_by: tuple[Fault, Any] | None = None
         self._budget = FaultBudget("episodes", fault_budget, fault_window)
         self._reset_budget = FaultBudget("resets", fault_budget, fault_window)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self._budget.is_used_up
 
     def begin(self, *, after_fault: bool) -> None:
         self._reset_budget.record(faulted=after_fault)
@@ -58,13 +67,20 @@ class Episode:
 
     def cut(self, fault: Fault, observation: Any) -> None:
         self._budget.record(faulted=True)
-        self.is_running, self.cut_by = False, (fault, observation)
+        self.is_running, self._has_faulted, self.cut_by = False, True, (fault, observation)
+
+    def learn_outcome(self, fault: Fault) -> None:
+        """After the attempt to resume it."""
+        assert self.cut_by is not None
+        self.is_running = fault.resumed
+        self.cut_by = None if fault.resumed else (fault, self.cut_by[1])
+        self.seed = self.recording.seed
 
     def end(self) -> bool:
         """Returns whether it has worked."""
-        if worked := self.is_running and self.steps > 0:
+        if (worked := self.is_running and self.steps > 0) and not self._has_faulted:
             self._budget.record(faulted=False)
-        self.is_running, self.cut_by, self.steps = False, None, 0
+        self.is_running, self._has_faulted, self.cut_by, self.steps = False, False, None, 0
         self.actions.clear()
         return worked
 
@@ -76,8 +92,8 @@ class Episode:
 class Seeds:
     """Seeds for replacement envs, which follow from the last seed that the caller gave."""
 
-    def __init__(self) -> None:
-        self._root: int | None = None
+    def __init__(self, root: int | None) -> None:
+        self._root = root
         self._resets = 0
 
     def next_reset(self, seed: int | None) -> None:
@@ -114,8 +130,12 @@ class FaultBudget:
         if len(self._recent) > self._window:
             self._faulted -= self._recent.popleft()
 
+    @property
+    def is_used_up(self) -> bool:
+        return self._share is not None and self._faulted > self._share * self._window + 1e-9
+
     def check(self, name: str, last: Fault | None) -> None:
-        if self._share is not None and self._faulted > self._share * self._window + 1e-9:
+        if self.is_used_up:
             raise FaultBudgetExceeded(
                 f"{self._faulted} of the last {len(self._recent)} {self._things} of {name!r} "
                 f"faulted, more than fault_budget={self._share:g} of fault_window={self._window}. "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import reprlib
 from collections.abc import Awaitable, Callable
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from envpool_mgr._env.episode import snapshot
 from envpool_mgr._env.faults import Faulted, Raised, Step, Symptom, spaces_changed
 from envpool_mgr._env.guard import Guard
+from envpool_mgr._env.recording import Call, Start
+from envpool_mgr._env.resume import Resumer
 from envpool_mgr._env.tenure import KILL_SECONDS
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
 from envpool_mgr._waiting import Signal
@@ -42,13 +43,14 @@ class Failover:
 
     def __init__(self, plan: EnvPlan, host: Host) -> None:
         self._plan, self._host, self.guard = plan, host, Guard(plan, host)
+        self._resumer = Resumer(plan, host, self.guard)
         self.description = plan.known and plan.overlay(plan.known)
         self.built: Description | None = None
         self.attributes: dict[str, Any] = {}
         # What a pool remembers is trusted only until an env has been built.
         self._is_hearsay = False
         # Methods called before the first episode, which it must see even if their env is gone.
-        self._early_calls: list[tuple[str, tuple[Any, ...]]] = []
+        self._early_calls: list[Call] = []
         # The attributes as the first of those calls found them. Later ones are among the calls.
         self._early_attributes: dict[str, Any] = {}
 
@@ -73,12 +75,17 @@ class Failover:
             await guard.close_env("recycled")
         episode.check_budgets(self._plan.name, earlier := guard.last_fault)
         episode.seeds.next_reset(seed)
-        reset = _Reset(guard, seed, options)
+        episode.next_start = Start(dict(self._first_attributes), list(self._early_calls), None)
+        reset = _Reset(guard, seed, options, resumes=self._plan.resume)
         try:
             step = await self._retry(reset, reset.attempt)
         finally:
             self._host.reporter.tally.counts.calls["reset"].observe(self._host.stopwatch() - began)
         guard.tenure.episode_began(episode.seeds)
+        if self._plan.digester is not None:
+            recording, carried = episode.recording, guard.tenure.worker.news.get("carried before")
+            recording.start = recording.start._replace(carried=carried)
+            recording.first = self._plan.digester.of(step)
         episode.begin(after_fault=guard.last_fault is not earlier)
         self._early_calls.clear()
         if path := guard.news.get("overwritten"):
@@ -86,22 +93,44 @@ class Failover:
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
+    async def finish_step(self, borrow: bool) -> Step:
+        """Follows `Guard.begin_step`, if `take_step` has given None. Never raises for a fault."""
+        guard = self.guard
+        if guard.state == "stepping":
+            try:
+                return await guard.finish_step(borrow)
+            except Faulted as caught:
+                faulted = caught
+            if self._plan.resume:
+                redo = Call("step", (snapshot(guard.episode.actions[-1]),))
+                if step := await self._resumer.resume(faulted, redo, self._space, borrow):
+                    return guard.accept_step(step, borrow)
+        return guard.invent_step()
+
     async def call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:
         """A repeatable call gets one more try, on a replacement. Raises `InstanceLost`."""
         guard = self.guard
 
         async def attempt() -> list[Any]:
-            with contextlib.suppress(Faulted):
+            may_resume = self._plan.resume and guard.episode.is_running
+            try:
                 # A caller who asks a replacement something thinks that it has had a reset.
                 is_new = guard.episode.number and not guard.tenure.has_had_reset
                 if is_new and operation != "set_attr":
                     await guard.try_reset(guard.episode.seeds.derive(0))
                 return [await guard.call(operation, args)]
-            return []
+            except Faulted as caught:
+                faulted = caught
+            redo = Call(operation, args)
+            return list(
+                (may_resume and await self._resumer.resume(faulted, redo, self._space)) or ()
+            )
 
         guard.withdraw_offer()
         is_change = operation == "call_method" or (operation == "set_attr" and self._early_calls)
-        early = [(operation, snapshot(args))] if is_change and not guard.episode.number else []
+        early = [Call(operation, snapshot(args))] if is_change and not guard.episode.number else []
+        is_recorded = operation in ("call_method", "set_attr") and guard.episode.is_running
+        recorded = Call(operation, snapshot(args)) if is_recorded else None
         if early and not self._early_calls:
             self._early_attributes = dict(self.attributes)
         try:
@@ -111,6 +140,8 @@ class Failover:
         except Exception:
             await self._let_go_of_lease()
             raise
+        if recorded is not None and guard.episode.is_running:
+            guard.episode.recording.add_call(recorded, guard.tenure.worker.news)
         if results and len(self._early_calls) <= _MOST_EARLY_CALLS:
             self._early_calls += early
         await self._let_go_of_lease()
@@ -144,7 +175,18 @@ class Failover:
     def drop(self) -> None:
         """As `close`, with no clean-up and no waiting."""
         self._host.leave_warm()
+        self.guard.end_watches()
         self.guard.drop()
+
+    @property
+    def _space(self) -> Any:
+        """What a new env's observations are checked against, if not its own space."""
+        is_trusted = self.description is not None and not self._is_hearsay
+        return ((is_trusted and self.description) or self._plan).observation_space
+
+    @property
+    def _first_attributes(self) -> dict[str, Any]:
+        return self._early_attributes if self._early_calls else self.attributes
 
     async def _retry(self, what: object, attempt: Callable[[], Awaitable[T]] | None) -> T:
         """Makes the attempt on one env after another, for up to `acquire_timeout`."""
@@ -152,11 +194,19 @@ class Failover:
         deadline, earlier, hopeless, backoff = now() + limit, guard.last_fault, 0, 0.0
         refusal = ""
         while True:
+            may_repeat = True
             try:
                 if guard.state != "ready":
                     await self._open(deadline)
+                may_repeat = isinstance(what, _Reset)
                 return await attempt() if attempt else None  # type: ignore[return-value]
+            except Raised:
+                # A late env that is being watched may hold a port that this one needs.
+                if not (may_repeat and guard.end_watches()):
+                    raise
+                guard.dismiss("worked")
             except Faulted as faulted:
+                guard.end_watches()
                 hopeless += await self._is_suspicious(faulted)
                 is_misfit = faulted.symptom.is_misfit and not guard.episode.number
                 if is_misfit or hopeless >= _HOPELESS_TRIES:
@@ -177,14 +227,12 @@ class Failover:
             backoff = min(2 * backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
 
     async def _open(self, deadline: float) -> None:
-        guard, plan = self.guard, self._plan
-        trusted = plan if self._is_hearsay or self.description is None else self.description
-        await guard.load(trusted.observation_space)
+        guard = self.guard
+        await guard.load(self._space)
         await guard.lease(deadline)
         if self.description is None and await self._recall():
             return  # another wrapper found out while we waited
-        attributes = self._early_attributes if self._early_calls else self.attributes
-        if (built := await guard.build(attributes, describe=self.built is None)) is not None:
+        if (built := await guard.build(self._first_attributes, self.built is None)) is not None:
             self._meet(built)
         try:
             for operation, args in self._early_calls:
@@ -244,8 +292,11 @@ class _Reset:
     An input is blamed only if it breaks an instance on which another input has just worked.
     """
 
-    def __init__(self, guard: Guard, seed: int | None, options: dict[str, Any] | None) -> None:
+    def __init__(
+        self, guard: Guard, seed: int | None, options: dict[str, Any] | None, *, resumes: bool
+    ) -> None:
         self._guard, self._seed, self._options = guard, seed, options
+        self._resumes = resumes
         self._failures = 0
         self._broken: set[object] = set()
         self._proof: Symptom | None = None
@@ -265,9 +316,11 @@ class _Reset:
         if deciding := has_broken_enough or (self._misfits == 1 and bool(self._options)):
             await self._try_harmless_input()
         seed = self._seed
-        if seed is None and (deciding or not tenure.episodes):
-            # A seed of our own making must never end a run, so each failure brings another.
-            seed = episode.seeds.derive(self._failures)
+        if seed is None and (self._resumes or deciding or not tenure.episodes):
+            # A seed of our own making must never end a run, so failures bring another. With
+            # `resume` they must first show it to be the cause, or an outage would change the run.
+            tries_each = _POISON_INSTANCES if self._resumes else 1
+            seed = episode.seeds.derive(self._failures // tries_each)
         if seed is not None:
             episode.seed = seed
         earlier = guard.last_fault
@@ -278,7 +331,7 @@ class _Reset:
             if guard.last_fault is earlier:  # its server has merely left
                 raise
             self._failures += 1
-            if not symptom.is_elsewhere:
+            if not (symptom.is_elsewhere or symptom.is_hasty):
                 self._broken.add(instance)
                 self._misfits += symptom.is_misfit
                 is_proof = has_broken_enough or (deciding and symptom.is_misfit)

@@ -31,6 +31,8 @@ class Fault:
         slot: The leased slot. Like `generation` and `endpoint`, it is None without a pool.
         exit_code: How the process ended whose death this is: the env's own, a simulator that the
             env has started, or the leased server. A negative one is a signal. None if none has.
+        resumed: Whether its episode was replayed on another env, and has gone on.
+        reproduced: Whether its step has failed again on a fresh instance. None if it was not tried.
     """
 
     kind: FaultKind
@@ -45,6 +47,8 @@ class Fault:
     generation: int | None
     endpoint: Endpoint | None
     exit_code: int | None = None
+    resumed: bool = False
+    reproduced: bool | None = None
 
     def __str__(self) -> str:
         where = "" if self.slot is None else f" on slot {self.slot}"
@@ -69,6 +73,8 @@ class Symptom:
     # The step has ended its episode, and no open connection shows that the server is still alive.
     # The env holds that step back until the guard asks for it.
     doubted_ending: Literal["hung up", "unconnected"] | None = None
+    # It was cut by a learned deadline, and may only be slow.
+    is_hasty: bool = False
 
 
 @dataclass(eq=False)
@@ -84,6 +90,10 @@ class Raised(Exception):
     """Carries the user's exception out of our coroutines, which would alter a `StopIteration`."""
 
     error: BaseException
+
+
+class OutOfTime(Exception):
+    """Ends a replay at its `resume_timeout`. It never reaches the caller."""
 
 
 def spaces_changed(evidence: str) -> ConfigError:

@@ -82,7 +82,7 @@ class EnvGroup:
                     steps[index] = step
                     put(draft, index, step[0])  # while the later ones still run
                 else:
-                    (driver := driver or Driver()).start(index, env._guard.finish_step(True))
+                    (driver := driver or Driver()).start(index, env._failover.finish_step(True))
                     patience = 0.0
             for index, step in driver.finish().items() if driver else ():
                 steps[index] = step
@@ -139,9 +139,9 @@ class EnvGroup:
                         driver.finish()
                 with contextlib.suppress(Exception):
                     drive(
-                        g.finish_step(True)
-                        for g in guards
-                        if g.state == "stepping" and g.is_in_call
+                        env._failover.finish_step(True)
+                        for env in self.envs
+                        if env._guard.state == "stepping" and env._guard.is_in_call
                     )
         finally:
             if driver is not None:

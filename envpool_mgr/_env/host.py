@@ -38,7 +38,7 @@ class Host:
         self._backend_rule = pool.fault_on if pool else None
         self._holder = f"env {next(_env_numbers)}"
         self._warm: WarmProcesses | None = None
-        self.reporter: Reporter = PoolReporter(pool) if pool else SoloReporter(plan)
+        self.reporter: Reporter = PoolReporter(plan, pool) if pool else SoloReporter(plan)
 
     async def load(self, deadline: float) -> tuple[Worker, Answer | None]:
         """A worker that has been asked to import the user's code, and its answer if that is in."""
@@ -77,6 +77,9 @@ class Host:
     def remember(self, description: Description) -> None:
         if self._pool is not None and (key := self._plan.recipe.key) is not None:
             client.remember(self._pool, key, dumps(description))
+
+    def is_exiting(self) -> bool:
+        return not threading.main_thread().is_alive()
 
     def in_background(self, work: Work[None]) -> None:
         """For the end of an env, which must not wait until the caller next comes by."""

@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from envpool_mgr._core.commands import Reason
 from envpool_mgr._core.slot import Slot
 from envpool_mgr._env.episode import Episode
+from envpool_mgr._env.episode_file import EpisodeFile
 from envpool_mgr._env.faults import Fault, Symptom
 from envpool_mgr._env.journal_line import incident_of
+from envpool_mgr._env.recording import Call
 from envpool_mgr._env.spec.plan import EnvPlan
-from envpool_mgr._observe.counts import Counts, Histogram, Tally
+from envpool_mgr._observe.counts import Counts, Histogram, ResumeOutcome, Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import RECENT_INCIDENTS, PoolStatus, slot_status
@@ -33,8 +35,8 @@ _INVENTED_STEP_ADVICE = (
 
 
 class Reporter(ABC):
-    def __init__(self, name: str) -> None:
-        self.name, self.tally = name, Tally()
+    def __init__(self, plan: EnvPlan) -> None:
+        self._plan, self.name, self.tally = plan, plan.name, Tally()
         # Whether an adapter keeps invented steps from the trainer, so that the user need not.
         self.has_adapter = False
         self._told: set[str] = set()
@@ -58,16 +60,41 @@ class Reporter(ABC):
             exit_code=symptom.exit.code if symptom.exit else claim.exit_code if claim else None,
         )
         self.tally.counts.faults[fault.kind] += 1
-        self.tally.counts.episodes["fault"] += episode.is_running
+        advice = self._episode_is_lost() if episode.is_running and not self._plan.resume else ""
         self._send(None)
-        is_new = episode.is_running and not self.has_adapter and self._is_first("invented")
-        advice = _INVENTED_STEP_ADVICE if is_new else ""
         logger.warning("Fault in %r, episode %d: %s.%s", self.name, episode.number, fault, advice)
         return fault
 
-    def journal(self, fault: Fault, cause: Symptom, claim: client.Claim | None, stack: str) -> None:
-        holder = claim.holder if claim else None
-        self._send(incident_of(fault, cause, pool=self.name, holder=holder, stack=stack))
+    def resume_ended(self, fault: Fault, outcome: ResumeOutcome, why: str) -> None:
+        self.tally.counts.resumes[outcome] += 1
+        if fault.resumed:
+            logger.info("Episode %d of %r has resumed.", fault.episode, self.name)
+        else:
+            advice = self._episode_is_lost()
+            level = logging.WARNING if advice else logging.INFO
+            logger.log(
+                level, "Episode %d of %r is cut: %s.%s", fault.episode, self.name, why, advice
+            )
+        self._send(None)
+
+    def journal(
+        self,
+        fault: Fault,
+        cause: Symptom,
+        claim: client.Claim | None,
+        calls: list[Call] | None,
+        stack: str,
+    ) -> None:
+        plan, holder, episode = self._plan, claim.holder if claim else None, None
+        if calls is not None and (plan.pool or plan.log_dir):
+            episode = EpisodeFile(
+                step_timeout=plan.step_timeout,
+                reset_timeout=plan.reset_timeout,
+                tick=plan.tick_key,
+                is_multi_agent=plan.multi_agent,
+                calls=list(calls),
+            ).encoded()
+        self._send(incident_of(fault, cause, pool=self.name, holder=holder, stack=stack), episode)
 
     def warn(self, what: str) -> None:
         logger.warning("An env of %r %s.", self.name, what)
@@ -94,7 +121,12 @@ class Reporter(ABC):
         """Waits, briefly, until all reports have arrived."""
 
     @abstractmethod
-    def _send(self, incident: Incident | None) -> None: ...
+    def _send(self, incident: Incident | None, episode: bytes | None = None) -> None: ...
+
+    def _episode_is_lost(self) -> str:
+        """Counts it, and returns the advice that is due."""
+        self.tally.counts.episodes["fault"] += 1
+        return _INVENTED_STEP_ADVICE if not self.has_adapter and self._is_first("invented") else ""
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self._told
@@ -103,8 +135,8 @@ class Reporter(ABC):
 
 
 class PoolReporter(Reporter):
-    def __init__(self, pool: PoolInfo) -> None:
-        super().__init__(pool.name)
+    def __init__(self, plan: EnvPlan, pool: PoolInfo) -> None:
+        super().__init__(plan)
         self._pool = pool
 
     def status(self, *, history: bool = False) -> PoolStatus:
@@ -113,15 +145,15 @@ class PoolReporter(Reporter):
     async def flush(self) -> None:
         await client.flush(self._pool)
 
-    def _send(self, incident: Incident | None) -> None:
-        client.report(self._pool, self.tally, incident)
+    def _send(self, incident: Incident | None, episode: bytes | None = None) -> None:
+        client.report(self._pool, self.tally, incident, episode)
 
 
 class SoloReporter(Reporter):
     """Shows an env without a pool as a pool of one, whose instance is the env's own process."""
 
     def __init__(self, plan: EnvPlan) -> None:
-        super().__init__(plan.name)
+        super().__init__(plan)
         self._made_at = time.time()
         self._log_dir = LogDir(plan.name, plan.log_dir) if plan.log_dir else None
         self._slot = Slot(0, time.monotonic(), "stopped")
@@ -176,12 +208,12 @@ class SoloReporter(Reporter):
         if self._log_dir is not None:
             self._log_dir.close()
 
-    def _send(self, incident: Incident | None) -> None:
+    def _send(self, incident: Incident | None, episode: bytes | None = None) -> None:
         if incident is not None:
             self._slot.last_failure = incident.detail
             self._recent.append(incident)
             if self._log_dir is not None:
-                self._log_dir.record(incident)
+                self._log_dir.record(incident, episode=episode)
 
 
 def merged(parts: Sequence[PoolStatus]) -> PoolStatus:

@@ -35,6 +35,8 @@ class Tenure:
         # Whether the factory has been called, so that anything may have connected to the server.
         self.is_used = self.is_built = self.has_had_reset = self.had_bad_data = False
         self.episodes = 0
+        # The wrapper's count of steps when it was built.
+        self.steps_before = 0
         self._limits, self._born, self._measure_at = plan.recycle, host.now(), 0.0
         # Whichever thread pops this decides what becomes of a lease that is on offer.
         self._offer: list[None] = []

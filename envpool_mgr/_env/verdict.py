@@ -56,7 +56,7 @@ def judge(symptom: Symptom, *, is_built: bool, had_bad_data: bool, has_input: bo
         return "keep" if is_built else "replace"
     if symptom.kind == "bad_data":
         return "keep" if is_built and not had_bad_data else "restart"
-    if symptom.kind == "timeout" and has_input:
+    if symptom.kind == "timeout" and has_input and not symptom.is_hasty:
         # Otherwise the next attempt could wait as long on the same server, and prove nothing.
         return "restart"
     return "replace"

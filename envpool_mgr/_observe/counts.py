@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from typing import Literal, get_args
 FaultKind = Literal["timeout", "crash", "disconnect", "stalled", "bad_data"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 OUTCOMES = ("terminated", "truncated", "fault")
+ResumeOutcome = Literal["resumed", "reproduced", "differed", "timeout", "failed", "skipped"]
 OPERATIONS = ("step", "reset", "request")
 BUCKETS = (1e-4, 5e-4, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
@@ -24,6 +27,12 @@ class Histogram:
     def observe(self, seconds: float) -> None:
         self.buckets[bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
+
+    @property
+    def median(self) -> float | None:
+        """The bound of the bucket that it lies in, if anything has been observed."""
+        so_far = list(itertools.accumulate(self.buckets))
+        return (*BUCKETS, math.inf)[bisect_left(so_far, so_far[-1] / 2)] if so_far[-1] else None
 
     def add(self, other: Histogram, sign: int = 1) -> None:
         self.buckets = [a + sign * b for a, b in zip(self.buckets, other.buckets, strict=True)]
@@ -40,12 +49,21 @@ class Counts:
     calls: dict[str, Histogram] = field(
         default_factory=lambda: {operation: Histogram() for operation in OPERATIONS}
     )
+    resumes: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(get_args(ResumeOutcome), 0)
+    )
+    # Seconds: of the slowest step that has worked, and the deadline that a holder has told of last.
+    slowest_step: float = 0.0
+    step_deadline: float = 0.0
 
     def add(self, other: Counts, sign: int = 1) -> None:
         self.steps += sign * other.steps
-        for ours, theirs in ((self.episodes, other.episodes), (self.faults, other.faults)):
-            for key, number in theirs.items():
-                ours[key] += sign * number
+        for name in ("episodes", "faults", "resumes"):
+            for key, number in getattr(other, name).items():
+                getattr(self, name)[key] += sign * number
+        if sign > 0:
+            self.slowest_step = max(self.slowest_step, other.slowest_step)
+            self.step_deadline = other.step_deadline or self.step_deadline
         for operation, histogram in other.calls.items():
             self.calls[operation].add(histogram, sign)
 

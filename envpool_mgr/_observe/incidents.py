@@ -13,6 +13,7 @@ from envpool_mgr._errors import ConfigError
 
 FORMAT_VERSION = 1
 FILE_NAME = "incidents.jsonl"
+EPISODES_FOLDER = "episodes"
 
 logger = logging.getLogger("envpool_mgr.journal")
 
@@ -41,6 +42,8 @@ class Incident(msgspec.Struct, kw_only=True):
     step: int | None = None
     recent_actions: list[Any] = []
     stack: str = ""
+    # The name of the file in the folder `episodes` from which it can be reproduced.
+    episode_file: str | None = None
 
 
 class _Versioned(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -10,6 +11,7 @@ import re
 import shutil
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import msgspec
@@ -18,10 +20,12 @@ from envpool_mgr._backends.keeper import TAIL_BYTES
 from envpool_mgr._backends.process import Log, last_lines, read_end
 from envpool_mgr._core.commands import PLANNED
 from envpool_mgr._errors import ConfigError
-from envpool_mgr._observe.incidents import FILE_NAME, Incident
+from envpool_mgr._observe.incidents import EPISODES_FOLDER, FILE_NAME, Incident
 
 DEFAULT_MAX_BYTES = 16 * 2**20
 _MAX_BACKLOG = 1000
+# Episodes are large, so few may wait for the disk, and only the latest are kept there.
+_MAX_EPISODE_BACKLOG, _MAX_EPISODES, _MAX_EPISODE_BYTES = 32, 200, 64 * 2**20
 _CLOSE_SECONDS = 2.0
 _HEADER = "--- slot {}, generation {} ---"
 _SEARCHED_BYTES = 65536
@@ -45,7 +49,9 @@ class LogDir:
         self._max_bytes = max_bytes
         self._disposable = path is None
         self._warned = threading.Lock()
-        self._backlog: queue.Queue[tuple[Incident, Path | None] | None] = queue.Queue()
+        self._backlog: queue.Queue[tuple[Incident, Path | None, bytes | None] | None] = (
+            queue.Queue()
+        )
         self._writer: threading.Thread | None = None
         self.path = path or Path(tempfile.mkdtemp(prefix=f"envpool-mgr-{name}-"))
         try:
@@ -57,14 +63,17 @@ class LogDir:
         header = _HEADER.format(slot, generation)
         return Log(self.path / f"{self._name}-{slot}.log", self._max_bytes, header, self._complain)
 
-    def record(self, incident: Incident, *, tail_from: Path | None = None) -> None:
+    def record(
+        self, incident: Incident, *, tail_from: Path | None = None, episode: bytes | None = None
+    ) -> None:
         """Adds to the journal in the background. To be called by one thread at a time."""
         self._disposable = self._disposable and incident.kind in PLANNED
         if self._writer is None:
             self._writer = threading.Thread(target=self._write, name="envpool-journal", daemon=True)
             self._writer.start()
-        if self._backlog.qsize() < _MAX_BACKLOG:
-            self._backlog.put((incident, tail_from))
+        if (waiting := self._backlog.qsize()) < _MAX_BACKLOG:
+            episode = episode if waiting < _MAX_EPISODE_BACKLOG else None
+            self._backlog.put((incident, tail_from, episode))
         else:
             self._complain(f"{_MAX_BACKLOG} incidents are waiting for the disk")
 
@@ -78,13 +87,28 @@ class LogDir:
 
     def _write(self) -> None:
         while (item := self._backlog.get()) is not None:
-            incident, tail_from = item
+            incident, tail_from, episode = item
             if tail_from is not None:
                 _add_from_log(incident, read_end(tail_from, _SEARCHED_BYTES))
+            try:
+                incident.episode_file = self._keep(episode) if episode else None
+            except OSError as error:
+                self._complain(str(error))
             try:
                 self._append(msgspec.json.encode(incident) + b"\n")
             except OSError as error:
                 self._complain(str(error))
+
+    def _keep(self, episode: bytes) -> str:
+        (folder := self.path / EPISODES_FOLDER).mkdir(exist_ok=True)
+        (new := folder / f"{time.time_ns()}-{os.getpid()}.json").write_bytes(episode)
+        ours, total = (p for p in folder.iterdir() if re.fullmatch(r"\d+-\d+\.json", p.name)), 0
+        for number, path in enumerate(sorted(ours, reverse=True), 1):
+            with contextlib.suppress(FileNotFoundError):  # another writer has been quicker
+                total += path.stat().st_size
+                if number > _MAX_EPISODES or total > _MAX_EPISODE_BYTES:
+                    path.unlink()
+        return new.name
 
     def _append(self, line: bytes) -> None:
         path = self.path / FILE_NAME

@@ -78,6 +78,13 @@ class _Snapshot(Collector):
         yield series(Gauge, "leases", "Leases held.", [], [(status.leases,)])
         yield series(Gauge, "waiters", "Requests waiting for a lease.", [], [(status.waiters,)])
         yield series(Counter, "faults", "Faults that holders met.", ["kind"], counts.faults.items())
+        yield series(
+            Counter,
+            "resumes",
+            "Attempts to resume an episode.",
+            ["outcome"],
+            counts.resumes.items(),
+        )
         yield series(Counter, "steps", "Steps that succeeded.", [], [(counts.steps,)])
         yield series(Counter, "episodes", "Episodes ended.", ["outcome"], counts.episodes.items())
         yield self._histogram(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
 
@@ -31,11 +32,24 @@ def moment(unix_time: float) -> str:
 
 
 def headline(status: PoolStatus) -> str:
-    episodes = status.counts.episodes
+    episodes, resumed = status.counts.episodes, status.counts.resumes["resumed"]
     return (
         f"{status.ready} of {status.desired} ready, {status.leases} leased, {status.waiters} "
         f"waiting. Uptime {status.uptime:.1%} over {span(time.time() - status.started_at)}. "
         f"{episodes['fault']} of {sum(episodes.values())} episodes cut ({status.cut_share:.1%})."
+        + f" {resumed} faults resumed." * bool(resumed)
+        + f" Steps: {pace(status.counts)}." * bool(status.counts.steps)
+    )
+
+
+def pace(counts: Counts) -> str:
+    def brief(seconds: float) -> str:
+        return f"{seconds * 1000:.3g} ms" if seconds < 0.999 else f"{seconds:.3g} s"
+
+    usual = min(counts.calls["step"].median or 0.0, counts.slowest_step)
+    return (
+        f"usually up to {brief(usual)}, slowest {brief(counts.slowest_step)}, "
+        f"deadline {brief(counts.step_deadline)}"
     )
 
 
@@ -78,6 +92,7 @@ def in_full(incident: Incident) -> str:
         "Episode": incident.episode,
         "Step": incident.step,
         "Last actions": incident.recent_actions or None,
+        "Episode file": incident.episode_file,
     }
     stack = "The stack of the env that used it" if incident.slot is not None else "The env's stack"
     lines = [f"{name + ':':14}{value}" for name, value in facts.items() if value is not None]

@@ -221,14 +221,16 @@ def remember(info: PoolInfo, key: str, value: bytes) -> None:
         link_to(info).tell(messages.Remember(0, key, value))
 
 
-def report(info: PoolInfo, tally: Tally, incident: Incident | None = None) -> None:
-    """Sends the tally's news now, and the incident to the journal."""
+def report(
+    info: PoolInfo, tally: Tally, incident: Incident | None = None, episode: bytes | None = None
+) -> None:
+    """Sends the tally's news now, and the incident with its episode to the journal."""
     with contextlib.suppress(PoolUnavailable):
         link = link_to(info)
         link.track(tally)
         link.send_counts()
         if incident is not None:
-            link.tell(messages.Record(0, incident))
+            link.tell(messages.Record(0, incident, episode))
 
 
 def accuse(info: PoolInfo, accusation: Accused) -> None:

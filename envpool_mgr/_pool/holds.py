@@ -19,15 +19,15 @@ class Holds:
     def __init__(self) -> None:
         self._spans: deque[tuple[float, float]] = deque(maxlen=_MOST_SPANS)
         self._held_since: float | None = None
-        self._paused_until = -math.inf
+        self._aborting_until = -math.inf
 
-    def note(self, *, is_held: bool, is_paused: bool) -> None:
+    def note(self, *, is_held: bool, aborts: bool) -> None:
         if is_held and self._held_since is None:
             self._held_since = now()
         elif not is_held and self._held_since is not None:
             self._spans.append((self._held_since, now()))
             self._held_since = None
-        self._paused_until = math.inf if is_paused else min(self._paused_until, now())
+        self._aborting_until = math.inf if aborts else min(self._aborting_until, now())
 
     def seconds_since(self, began: float) -> float:
         """How much of a call's time does not count against it."""
@@ -38,4 +38,4 @@ class Holds:
 
     def may_have_aborted(self, began: float) -> bool:
         """Whether a pause explains the end, just now, of a call that began then."""
-        return self._paused_until > max(began, now() - _ECHO_SECONDS)
+        return self._aborting_until > max(began, now() - _ECHO_SECONDS)

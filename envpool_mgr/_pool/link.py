@@ -172,7 +172,7 @@ class Link:
             if (news := self._watched.get(reply.number)) is not None:
                 news.is_overdue = True
         elif isinstance(reply, messages.Held):
-            self.holds.note(is_held=reply.is_held, is_paused=reply.is_paused)
+            self.holds.note(is_held=reply.is_held, aborts=reply.aborts)
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
         elif (answered := self._asked.pop(reply.number, None)) is not None:

@@ -110,6 +110,7 @@ class Count(Message):
 
 class Record(Message):
     incident: Incident
+    episode: bytes | None = None
 
 
 Request = (
@@ -170,7 +171,7 @@ class Held(Message):
     """The trainer has paused the instances or is updating them; or no longer."""
 
     is_held: bool
-    is_paused: bool
+    aborts: bool
 
 
 class Replied(Message):

@@ -54,7 +54,7 @@ class Recorder:
             if slot in self._restarts:
                 self.record(self._restarts.pop(slot))
 
-    def record(self, incident: Incident) -> None:
+    def record(self, incident: Incident, episode: bytes | None = None) -> None:
         log_path = None
         for lives in (self._lives, self._previous):
             life = None if incident.slot is None else lives.get(incident.slot)
@@ -68,4 +68,4 @@ class Recorder:
         self.recent.append(incident)
         if incident.kind not in PLANNED:
             self.latest[incident.slot] = incident.time, f"{incident.kind}: {incident.detail}"
-        self._log_dir.record(incident, tail_from=log_path)
+        self._log_dir.record(incident, tail_from=log_path, episode=episode)

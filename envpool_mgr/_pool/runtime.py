@@ -65,7 +65,7 @@ class Runtime:
             backend, rules, log_dir, self.post, prepare=prepare, stop_timeout=stop_timeout
         )
         self._updater = Updater(loop, self._machine, self.instances, self._dispatch, self._probe)
-        self._held = messages.Held(0, is_held=False, is_paused=False)
+        self._held = messages.Held(0, is_held=False, aborts=False)
         self._holders: dict[int, _Holder] = {}
         self._holder_ids = itertools.count(1)
         self._reusers: set[int] = set()
@@ -140,8 +140,8 @@ class Runtime:
             case messages.Count(_, counts, in_flight):
                 self._holders[holder].in_flight = in_flight
                 self._counts.add(counts)
-            case messages.Record(_, incident):
-                self._recorder.record(incident)
+            case messages.Record(_, incident, episode):
+                self._recorder.record(incident, episode)
             case messages.Hello(_, pid, node):
                 self._holders[holder].pid, self._holders[holder].node = pid, node
                 if self._held.is_held:
@@ -201,7 +201,7 @@ class Runtime:
     def _dispatch(self, event: events.Event) -> None:
         work = self._machine.handle(event, self._loop.time())
         if isinstance(event, events.Updating):
-            self._held = messages.Held(0, event.is_running or event.is_paused, event.is_paused)
+            self._held = messages.Held(0, event.is_running or event.is_paused, event.aborts)
             for holder in self._holders:
                 self._send(holder, self._held)
         if isinstance(event, events.Succeeded):

@@ -218,8 +218,9 @@ class Updater:
         return exchange, done
 
     def _announce(self, running: Update | None) -> None:
-        is_paused = self.record.is_paused or (running is not None and running.holds)
-        self._dispatch(events.Updating(self.record.latest, running is not None, is_paused))
+        in_force = [entry.update for entry in self.record] + ([running] if running else [])
+        is_paused, aborts = any(u.holds for u in in_force), any(u.aborts for u in in_force)
+        self._dispatch(events.Updating(self.record.latest, bool(running), is_paused, aborts))
         if self._lapse is not None:
             self._lapse.cancel()
         if is_paused and running is None:  # the trainer may have died, or resumed them itself

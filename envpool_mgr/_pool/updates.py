@@ -25,6 +25,8 @@ class _Route(NamedTuple):
 
 
 _HOLDS = ("pause", "sleep")
+# The modes of a pause, in vLLM and SGLang, with which no generation is given up.
+_GENTLE_MODES = ("keep", "wait", "in_place", "retract")
 _ROUTES = {
     "/pause": _Route("pause"),
     "/resume": _Route("pause", undo=True),
@@ -83,25 +85,33 @@ class Update(msgspec.Struct, frozen=True):
         return self.route.topic in _HOLDS and not self.route.undo
 
     @property
+    def aborts(self) -> bool:
+        """Whether it may end the generations that are under way."""
+        return self.holds and self._argument("mode") not in _GENTLE_MODES
+
+    @property
     def releases(self) -> bool:
         return self.route.topic in _HOLDS and self.route.undo
 
     def part(self) -> str:
         """Which adapter it is about, or which memory it wakes."""
-        try:
-            body = dict(json.loads(self.body or b"{}"))
-        except (TypeError, ValueError):
-            body = {}
         if self.route.topic == "adapter":
-            return str(body.get("lora_name"))
-        tags = parse_qs(self.target.partition("?")[2]).get("tags") or body.get("tags")
-        return str(tags or "") if self.releases else ""
+            return self._argument("lora_name")
+        return self._argument("tags") if self.releases else ""
 
     def unloading(self) -> Update:
         """What makes room for this one, if it loads an adapter."""
         target = self.target.replace("/load_lora_adapter", "/unload_lora_adapter")
         body = json.dumps({"lora_name": self.part()}).encode()
         return msgspec.structs.replace(self, target=target, body=body)
+
+    def _argument(self, name: str) -> str:
+        if in_query := parse_qs(self.target.partition("?")[2]).get(name):
+            return ",".join(in_query)
+        try:
+            return str(json.loads(self.body or b"{}").get(name) or "")
+        except (AttributeError, ValueError):
+            return ""
 
     def __str__(self) -> str:
         return f"{self.method} {self.target.partition('?')[0][:200]}"
@@ -126,10 +136,6 @@ class Record:
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(list(self._entries.values()))
-
-    @property
-    def is_paused(self) -> bool:
-        return any(entry.update.holds for entry in self._entries.values())
 
     def has_room_for(self, update: Update) -> bool:
         own = update.route.topic, update.part()

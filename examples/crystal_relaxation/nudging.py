@@ -69,7 +69,7 @@ def train(crystals, rubric, iterations):
         .reporting(metrics_num_episodes_for_smoothing=50)
         .debugging(seed=0, log_level="ERROR")
     )
-    configure(config, lambda at: Nudging(at, rubric), pool=crystals, step_timeout=5)
+    configure(config, lambda at: Nudging(at, rubric), pool=crystals, step_timeout="auto")
     algorithm, returns = config.build_algo(), []
     with (
         FaultInjector(crystals, interval=10, kinds=["kill"], seed=0) as first,

@@ -12,11 +12,12 @@ from tests.support.others import ENVS, needs, simulator_of
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
 
 
-def play(env, steps=60):
+def play(env, steps=60, before_step=lambda number: None):
     actions = copy.deepcopy(env.action_space)  # sumo-rl makes a new one at each reset
     actions.seed(1)
     seen = [env.reset(seed=1)]
-    for _ in range(steps):
+    for number in range(steps):
+        before_step(number)
         seen.append(step := env.step(actions.sample()))
         if step[2] or step[3]:
             seen.append(env.reset())
@@ -38,6 +39,23 @@ def test_it_equals_the_bare_env_and_each_cut_is_marked(make_env, tmp_path, monke
         assert env.step(env.action_space.sample())[2:] == (False, True, {FAULT_KEY: "crash"})
         assert env.last_fault.exit_code == -9
     assert data_equivalence(play(env), expected, exact=True)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("mujoco", 90), ("ale_py", 500), ("sumo_rl", 50)])
+def test_with_resume_kills_change_nothing(make_env, tmp_path, monkeypatch, name, steps):
+    needs(name)
+    monkeypatch.chdir(tmp_path)
+    env, episodes = make_env(ENVS[name], resume=True), []
+
+    def strike(number):
+        if number in (5, steps - 5):
+            kill((simulator_of(name) or env._guard.tenure.worker).pid)
+            episodes.append(env._guard.episode.number)
+
+    calm, first = play(env, steps), env._guard.episode.number + 1
+    assert data_equivalence(play(env, steps, strike), calm, exact=True)
+    assert first == episodes[0] < episodes[1]
+    assert env._reporter.status().counts.resumes["resumed"] == 2
 
 
 class Striker:

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("pettingzoo")
 
+from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo.test import parallel_api_test
 
 from envpool_mgr import FAULT_KEY, ConfigError
@@ -35,3 +36,18 @@ def test_a_fault_truncates_every_agent_that_is_left(make_pool):
 def test_the_single_agent_wrapper_says_what_to_use(make_pool, make_env):
     with pytest.raises(ConfigError, match="ResilientParallelEnv"):
         make_env(Trio, pool=make_pool())
+
+
+def test_with_resume_all_agents_go_on(make_pool):
+    pool, seen = make_pool(size=2), []
+    env = ResilientParallelEnv(lambda at: Trio(at, rate=0), pool=pool, resume=True)
+    with contextlib.closing(env):
+        for kill_at in (None, 5):
+            env.reset(seed=0)
+            for number in range(8):
+                if number == kill_at:
+                    FaultInjector(pool).kill()
+                step = env.step(dict.fromkeys(env.agents, 0))
+            seen.append(step)
+        assert env.last_fault.resumed
+    assert data_equivalence(*seen, exact=True)

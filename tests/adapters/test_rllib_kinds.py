@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("ray.rllib")
 
+from gymnasium.utils.env_checker import data_equivalence
 from ray import tune
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.sac import SACConfig
@@ -14,6 +15,7 @@ from envpool_mgr_adapters.rllib import configure
 from envpool_mgr_adapters.rllib._registry import Creator
 from tests.support import agents, stub, until
 from tests.support.envs import Puppet
+from tests.support.replays import troubled
 from tests.support.training import LearnerSpy, UsersCallback, small, transitions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -43,6 +45,18 @@ def test_ppo(build, make_pool, kind):
     assert LearnerSpy.counted[0] > LearnerSpy.counted[1] == 0
     algorithm.stop()
     until(lambda: pool.status().leases == 0)
+
+
+def test_with_resume_ppo_ends_with_the_same_weights(build, tmp_path):
+    def weights(**troubles):
+        factory, config = troubled("CartPole-v1", tmp_path, **troubles), small().debugging(seed=0)
+        algorithm = build(configure(config, factory, resume=True, step_timeout="auto"))
+        assert not any(algorithm.train()["env_runners"]["envpool"]["faults"] for _ in range(3))
+        return [p.detach().numpy() for p in algorithm.get_module().parameters()]
+
+    disturbed = weights(crashes=[10, 200], hangs=[150])
+    assert (tmp_path / "steps").stat().st_size > 303
+    assert data_equivalence(disturbed, weights(), exact=True)
 
 
 def test_appo(build, make_pool):

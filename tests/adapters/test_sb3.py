@@ -17,10 +17,10 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-from envpool_mgr import ConfigError, ResilientEnv
+from envpool_mgr import ConfigError, GrpcEnv, GrpcServer, ResilientEnv
 from envpool_mgr_adapters import sb3
 from envpool_mgr_adapters.sb3 import FaultCallback, ResilientVecEnv
-from tests.support import stub
+from tests.support import freeze, kill, stub
 from tests.support.envs import Unlucky
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:A fault has cut")]
@@ -162,3 +162,24 @@ def test_her_samples_invented_steps_only_without_the_callback(callback):
     envs.close()
     before, after = batch.observations["observation"], batch.next_observations["observation"]
     assert bool((before == after).all(-1).any()) != callback
+
+
+def test_with_resume_ppo_ends_with_the_same_weights(make_pool):
+    pool = make_pool(GrpcServer("CartPole-v1"), size=3, probe_timeout=1)
+
+    def weights(harms):
+        def strike(*_):
+            if harm := harms.get(model.num_timesteps):
+                pool.wait_ready(60)
+                harm(next(slot.pid for slot in pool.status().slots if slot.holders))
+            return True
+
+        envs = ResilientVecEnv(GrpcEnv, num_envs=2, pool=pool, resume=True, step_timeout="auto")
+        model = PPO("MlpPolicy", envs, n_steps=64, n_epochs=2, **SMALL)
+        model.learn(512, callback=strike)
+        envs.close()
+        return [parameter.detach().numpy() for parameter in model.policy.parameters()]
+
+    disturbed = weights({10: kill, 200: freeze, 300: kill, 400: freeze})
+    assert pool.status().counts.resumes["resumed"] >= 4
+    assert data_equivalence(disturbed, weights({}), exact=True)

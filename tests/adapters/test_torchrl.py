@@ -15,6 +15,7 @@ from torchrl.objectives.value import GAE
 from envpool_mgr import FAULT_KEY, ConfigError
 from envpool_mgr_adapters.torchrl import DropInventedSteps, ResilientTorchEnv
 from tests.support.envs import Unlucky
+from tests.support.replays import troubled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -70,3 +71,10 @@ def test_no_advantage_is_touched_by_a_fault(envs):
 def test_a_batch_without_our_key_is_refused():
     with pytest.raises(ConfigError, match="Collect from a ResilientTorchEnv"):
         DropInventedSteps()(collect(1, None)[0].exclude(("next", FAULT_KEY)))
+
+
+def test_with_resume_a_rollout_has_no_fault(tmp_path):
+    env = ResilientTorchEnv(troubled("CartPole-v1", tmp_path, crashes=[3]), resume=True)
+    assert not env.rollout(6)["next", FAULT_KEY].any()
+    assert (tmp_path / "steps").stat().st_size == 9
+    env.close()

@@ -10,19 +10,7 @@ from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, PoisonInput
 from envpool_mgr._env.episode import snapshot
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.verdict import with_actions
-from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World
-
-
-def fates(**by_operation):
-    """Each operation meets its fates in turn, and then works."""
-    left = {operation: iter(words.split()) for operation, words in by_operation.items()}
-    return lambda operation: next(left.get(operation, iter(())), "ok")
-
-
-def described(fate=lambda what: "ok", **options):
-    world = World(fate, known=DESCRIPTION, **options)
-    world.run(world.failover.describe())
-    return world
+from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World, described, fates
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from gymnasium.error import ResetNeeded
 
 from envpool_mgr import FAULT_KEY, EnvPoolError
 from envpool_mgr._env.guard import TRANSITIONS, Guard
+from envpool_mgr._env.resume import Resumer
 from envpool_mgr._env.tenure import KILL_SECONDS, Tenure
 from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, Interrupted, World
 
@@ -28,6 +29,7 @@ class Storm:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.trouble = rng.choice([0.05, 0.2, 0.5])
+        self.resumes, is_auto = seed % 5 >= 3, seed % 3 == 2
         self.world = World(
             self.fate,
             seed=seed,
@@ -37,8 +39,16 @@ class Storm:
             penalty=rng.choice([None, lambda fault: -1 if fault.kind == "crash" else None]),
             recycle_episodes=rng.choice([None, 2]),
             fault_budget=None,
+            resume=self.resumes,
+            resume_timeout=5,
+            **(
+                {"step_timeout": "auto", "max_step_timeout": 1, "reset_timeout": "auto"}
+                if is_auto
+                else {}
+            ),
         )
-        self.numbers = itertools.count()
+        self.world.reporter.tally.counts.steps = 100  # so that a deadline is learned at once
+        self.numbers, self.history = itertools.count(), None
         # The last observation that the caller got, and the calls that the first episode must see.
         self.observation, self.early = None, []
 
@@ -82,33 +92,43 @@ class Storm:
 
     def step(self, **how):
         world, action, began = self.world, next(self.numbers), self.world.time
+        history, self.history = self.history, None  # it is unknown after an exception
         try:
             observation, reward, terminated, truncated, info = step = world.step(action, **how)
         finally:
             # Only an exception takes a diagnosis: a probe, the end of our client, and another.
             took = world.time - began
             diagnosis = 0.5 + world.plan.close_timeout + KILL_SECONDS + PROBE_TIMEOUT
-            assert took <= 1.06 + diagnosis or not world.is_isolated, "a step is late"
+            assert (
+                took <= 1.06 + diagnosis + (5 + diagnosis) * self.resumes or not world.is_isolated
+            ), "a step is late"
         if FAULT_KEY not in info:
             assert observation[2] == action, "an answer to another step, or an invented one"
-            assert observation[0] == self.observation[0], "an episode goes on in another env"
+            if observation[0] != self.observation[0]:
+                assert self.resumes, "an episode goes on in another env"
+                assert world.guard.last_fault.resumed
+            assert not history or observation[3] == (*history, action), "a replay went wrong"
+            self.history = history and observation[3]
         else:
-            assert observation == self.observation
+            skipped = 2 * self.resumes  # after a resumed call, it is the replay's
+            assert observation[skipped:] == self.observation[skipped:]
             assert world.reporter.tally.counts.faults[info[FAULT_KEY]]
             assert (reward, terminated, truncated) in ((0.0, False, True), (-1.0, True, False))
             if info[FAULT_KEY] in ("timeout", "bad_data", "stalled") and world.is_isolated:
-                assert took <= 1.0 + 1e-9, "a step is late"
+                assert took <= 1.0 + 1e-9 or self.resumes, "a step is late"
         self.observation = observation
         return step
 
     def reset(self, **how):
         world, began, is_first = self.world, self.world.time, not self.world.guard.episode.number
         seed = self.rng.choice([None, next(self.numbers)])
+        self.history = None
         try:
             self.observation = world.reset(seed, **how)[0]
+            self.history = self.observation[3]
         finally:
             # The last attempt may begin just before acquire_timeout, and each of its parts is slow.
-            assert world.time - began < 20 + 2 * world.plan.import_timeout + 100, "a reset is late"
+            assert world.time - began < 20 + 2 * world.plan.import_timeout + 600, "a reset is late"
         assert seed is None or self.observation[2] == seed
         if is_first:
             commands = world.workers[self.observation[0]].commands
@@ -117,13 +137,14 @@ class Storm:
 
     def call(self, **how):
         world, number = self.world, next(self.numbers)
-        is_early = not world.guard.episode.number
+        is_early, history, self.history = not world.guard.episode.number, self.history, None
         try:
             answer = world.run(world.failover.call("call_method", number, repeatable=False), **how)
         finally:
             sent = [c for w in world.workers for c in w.commands if c == ("call_method", (number,))]
-            assert len(sent) <= 1, "a method is called twice"
+            assert len(sent) <= 1 or self.resumes, "a method is called twice"
         assert answer == (number,)
+        self.history = history and (*history, number)
         in_the_way = [claim for claim in world.claims if not (claim.outcome or claim.is_offered)]
         assert not (is_early and in_the_way), "a lease is kept before the first episode"
         self.early += [number] * is_early
@@ -145,6 +166,10 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "envpool_mgr")
 
 
+async def skipped(self):
+    pass
+
+
 def moves_in(seeds):
     moves = set()
     for seed in seeds:
@@ -159,7 +184,7 @@ def moves_in(seeds):
 
 def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
     legal = {(state, to) for state, allowed in TRANSITIONS.items() for to in allowed}
-    assert moves_in(range(500)) == legal
+    assert moves_in(range(800)) == legal
 
 
 @pytest.mark.parametrize(
@@ -167,8 +192,9 @@ def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
     [
         (Tenure, "attach", lambda self, claim: setattr(self, "claim", claim), "after its loss"),
         (Tenure, "release", lambda self, *_: self.over.set(), "two leases|leaked"),
-        (Guard, "_invent_step", lambda self, _, seen: (seen, 0.0, 0, 1, {}), "an invented one"),
+        (Guard, "invent_step", lambda self: ((0, 0, None), 0.0, 0, 1, {}), "an invented one"),
         (Guard, "_set_deadline", lambda self, *_: vars(self).update(_deadline=1e5), "a limit"),
+        (Resumer, "_replay", skipped, "a replay went wrong"),
         (Guard, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|tenure"),
     ],
 )

@@ -7,6 +7,7 @@ and check the promises at each thing that is asked of them.
 import heapq
 import itertools
 import random
+from types import SimpleNamespace
 
 from gymnasium import spaces
 
@@ -45,13 +46,17 @@ TROUBLES = {
 
 
 class FakeWorker:
-    """Its observations are (its number, how many it has given, the action)."""
+    """Its observations are its number, how many it has given, the action, and its history.
+
+    The history is the seed of its last reset, and the actions and method calls since.
+    """
 
     def __init__(self, world):
         self.world, self.pid, self.is_isolated = world, len(world.workers), world.is_isolated
         self.is_idle, self.is_ended, self.is_freed, self.gone = True, False, False, Signal()
         self.claim = self.answer = self.observation = None
         self.commands, self.count, self.news = [], itertools.count(), {}
+        self.history = ()
         world.workers.append(self)
 
     def send(self, operation, args):
@@ -70,12 +75,13 @@ class FakeWorker:
         self.is_idle = False
         self.commands.append((operation, args))
         if fate != "hang":
-            delay = {"ok": 0.01, "now": 0.0, "slow": 0.9, "late": 1.5}.get(fate, 0.1)
+            delay = {"ok": 0.01, "now": 0.0, "slow": 0.9, "late": 1.5, "pause": 7}.get(fate, 0.1)
             world.at(delay, lambda: self._answer(operation, args, fate))
 
     def send_step(self, action):
-        assert action not in self.world.sent, "a step is sent twice"
-        self.world.sent.add(action)
+        sent = (self.pid, action) if self.world.plan.resume else action
+        assert sent not in self.world.sent, "a step is sent twice"
+        self.world.sent.add(sent)
         self.send("step", (action,))
 
     def receive(self, patience=0.0, borrow=False):
@@ -95,7 +101,7 @@ class FakeWorker:
         return self.observation
 
     def end(self, how, seconds):
-        if how == "close":
+        if how == "close" and self.claim:
             assert self.claim.lost is None, "a lease is used after its loss"
         self.is_ended = True
         if self.world.fate("end") != "hang":
@@ -109,11 +115,16 @@ class FakeWorker:
         self.is_ended = self.is_freed = True
 
     def _answer(self, operation, args, fate):
+        if operation in ("step", "call_method"):
+            self.history += (args[0],)
+        elif operation in ("reset", "restore"):
+            self.history = (args[0],) if operation == "reset" else args[0].state
         if fate in TROUBLES and (self.claim or fate != "doubted"):
             self.answer = TROUBLES[fate]
         elif operation in ("reset", "step", "confirm_ending"):
-            ends = operation != "reset" and (operation != "step" or self.world.rng.random() < 0.2)
-            self.answer = (self.pid, next(self.count), args[0]), 1.0, ends, False, {}
+            ends = operation != "reset" and (operation != "step" or args[0] % 5 == 4)
+            history = "other" if fate == "differs" else self.history
+            self.answer = (self.pid, next(self.count), args[0], history), 1.0, ends, False, {}
         elif operation == "build":
             self.answer = (DESCRIPTION if args[-1] else None,)
         else:
@@ -123,6 +134,7 @@ class FakeWorker:
 class FakeClaim:
     endpoint = "endpoint"
     holder = "env 1"
+    info = SimpleNamespace(capacity=1)
 
     def __init__(self, world, worker):
         self.world, self.worker, worker.claim = world, worker, self
@@ -174,8 +186,8 @@ class WatchedGuard(Guard):
 
 
 class Books(Reporter):
-    def __init__(self):
-        super().__init__("sim")
+    def __init__(self, plan):
+        super().__init__(plan)
         self.incidents, self.warnings = [], []
 
     def warn(self, what):
@@ -187,7 +199,7 @@ class Books(Reporter):
     async def flush(self):
         pass
 
-    def _send(self, incident):
+    def _send(self, incident, episode=None):
         self.incidents += [incident] * (incident is not None)
 
 
@@ -197,10 +209,12 @@ class World:
     def __init__(self, fate=lambda what: "ok", *, seed=0, pooled=True, known=None, **options):
         self.fate, self.rng, self.time, self.known = fate, random.Random(seed), 0.0, known
         options = {"step_timeout": 1, "reset_timeout": 3, "acquire_timeout": 20, **options}
+        if options.get("resume"):
+            options.setdefault("resume_key", lambda observation, info: observation[3])
         self.plan = EnvPlan(lambda: None, options)
         self.plan.pool, self.is_isolated = pooled or None, self.plan.isolation == "process"
         self.workers, self.claims, self.sent, self.moves = [], [], set(), set()
-        self.reporter, self.memory = Books(), 0
+        self.reporter, self.memory = Books(self.plan), 0
         self._later, self._numbers, self._waits = [], itertools.count(), {}
         self.failover = Failover(self.plan, self)
         self.guard = self.failover.guard
@@ -223,7 +237,7 @@ class World:
     async def lease(self, timeout):
         if not self.plan.pool:
             return None
-        assert all(claim.outcome for claim in self.claims), "two leases at once"
+        assert all(claim.outcome or claim.is_offered for claim in self.claims), "two leases at once"
         fate = self.fate("lease")
         await Signal().within({"hang": timeout, "slow": min(2, timeout)}.get(fate, 0), self.now)
         if fate in ("hang", "refused"):
@@ -242,6 +256,9 @@ class World:
     def leave_warm(self):
         (gone := Signal()).set()
         return [gone]
+
+    def is_exiting(self):
+        return False
 
     def in_background(self, work):
         self._resume(work)
@@ -268,7 +285,7 @@ class World:
         async def work():
             self.guard.begin_step(action)
             self.sleep(0.0)
-            return self.guard.take_step(0.0, False) or await self.guard.finish_step(False)
+            return self.guard.take_step(0.0, False) or await self.failover.finish_step(False)
 
         return self.run(work(), **how)
 
@@ -300,3 +317,15 @@ class World:
             self._waits[work] = self.time + wait.seconds, wait.signal
         except StopIteration:
             pass
+
+
+def fates(**by_operation):
+    """Each operation meets its fates in turn, and then works."""
+    left = {operation: iter(words.split()) for operation, words in by_operation.items()}
+    return lambda operation: next(left.get(operation, iter(())), "ok")
+
+
+def described(fate=lambda what: "ok", **options):
+    world = World(fate, known=DESCRIPTION, **options)
+    world.run(world.failover.describe())
+    return world

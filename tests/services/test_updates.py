@@ -192,6 +192,18 @@ async def test_what_the_trainers_own_pause_aborts_goes_to_the_caller(replicas, t
 
 
 @on_a_loop
+async def test_a_pause_that_keeps_generations_excuses_no_abort(replicas, tmp_path):
+    job = {"id": 0, "do": "abort", "model": "m", "messages": [{"content": "abcd"}]}
+    async with ServicePool(replicas(2)) as services:
+        await services.post("/pause?mode=keep")
+        call = asyncio.ensure_future(services.post("/v1/chat/completions", json=job))
+        await eventually(lambda: noted(tmp_path))
+        await services.post("/resume")
+        with pytest.raises(InstanceLost, match="abort"):
+            await call
+
+
+@on_a_loop
 async def test_an_attached_replica_that_was_away_catches_up_before_it_serves(make_pool, tmp_path):
     with running(tmp_path) as (old, first), running(tmp_path) as (_, second):
         pool = make_pool(Attached([first, second], probe=HttpProbe()), capacity=4)

@@ -73,5 +73,6 @@ def _allowance(config: AlgorithmConfig, plan: EnvPlan) -> float:
     seats = plan.pool.size * plan.pool.capacity if plan.pool else 0
     envs = max(config.num_envs_per_env_runner or 1, seats or _LEAST_ENVS)
     # A runner steps its envs in turn. The last attempt of a reset may build, test and reset.
-    one_env = plan.fault_window * plan.step_timeout + plan.acquire_timeout + 3 * plan.reset_timeout
+    one_fault = plan.step_timeout + plan.resume_timeout * plan.resume
+    one_env = plan.fault_window * one_fault + plan.acquire_timeout + 3 * plan.reset_timeout
     return min(envs * one_env, 14 * 86400.0)

@@ -24,7 +24,9 @@ from envpool_mgr._env.child.observations import compile_agents_check, compile_ch
 from envpool_mgr._env.child.old_gym import as_gymnasium
 from envpool_mgr._env.child.overwrites import watch_for_overwrites
 from envpool_mgr._env.child.simulators import PATIENCE_SECONDS, OwnSimulators, SimulatorLost
+from envpool_mgr._env.child.snapshots import Snapshots
 from envpool_mgr._env.faults import Faulted, Step, Symptom, spaces_changed
+from envpool_mgr._env.recording import Snapshot
 from envpool_mgr._env.spec import building
 from envpool_mgr._env.spec.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
@@ -38,7 +40,8 @@ class InnerEnv:
     """Each method is an operation that a worker can run. What one raises goes to `symptom_of`.
 
     Attributes:
-        news: For the guard: what is to be `carried`, or was `overwritten`.
+        news: For the guard: what is to be `carried`, or was `overwritten`. With `resume`, also
+            what was `carried before` the last reset, and the last `snapshot`.
     """
 
     _env: gym.Env[Any, Any]
@@ -64,7 +67,7 @@ class InnerEnv:
         import_ahead(self._factory)
         if keywords := recipe.load("keywords"):
             self._factory = functools.partial(self._factory, **keywords)
-        self._is_multi_agent = recipe.load("multi_agent")
+        self._is_multi_agent, self._resumes = map(recipe.load, ("multi_agent", "resume"))
         self._tick, self._check, self._carry = map(recipe.load, ("tick", "check", "carry"))
         self._rules = [as_predicate(recipe.load("fault_on"))]
         if backend_rule is not None:
@@ -110,6 +113,8 @@ class InnerEnv:
         self._carried, self._saved = Carried(env, self._carry), briefing.carried
         if self._saved is not None:
             self._carried.restore(self._saved)
+        has_snapshots = self._resumes and env.has_wrapper_attr("envpool_snapshot")
+        self._snapshots = Snapshots(env, self._carried) if has_snapshots else None
         self._first_space = copy.deepcopy(env.observation_space)
         if "_check_observation" not in vars(self):
             self.expect(env.observation_space)
@@ -118,6 +123,8 @@ class InnerEnv:
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         """Answers in the form of a step, so that both travel the same way."""
         self._save_if_stepped()
+        if self._resumes and self._carried:
+            self.news["carried before"] = self._saved
         if self._simulators is not None:
             self._simulators.call_begins()
         result = self._env.reset(seed=seed, options=options)
@@ -134,6 +141,9 @@ class InnerEnv:
             self._simulators.episode_began()
         if self._connections is not None:
             self._connections.find()
+        if self._snapshots is not None:
+            self._snapshots.begin(0)
+            self.news["snapshot"] = None
         self._save()
         self._may_have_stepped = True
         return observation, 0.0, False, False, info
@@ -141,6 +151,7 @@ class InnerEnv:
     def step(self, action: Any) -> Step:
         if self._simulators is not None:
             self._simulators.call_begins()
+        snapshot = None if self._snapshots is None else self._snapshots.take_if_due()
         result = self._env.step(action)
         if not isinstance(result, _SEQUENCES) or len(result) != 5:
             raise ConfigError(
@@ -157,7 +168,18 @@ class InnerEnv:
             self._last_tick = tick
         if self._check is not None and not self._passes_check(*result[:2], result[4]):
             raise Faulted(Symptom("bad_data", "the step fails its check"))
-        return self._end_episode(result) if result[2] or result[3] else result
+        if result[2] or result[3]:
+            return self._end_episode(result)
+        if self._snapshots is not None:
+            self._snapshots.steps += 1
+            if snapshot is not None:  # only now, so that there is a step to verify it by
+                self.news["snapshot"] = snapshot
+        return result
+
+    def restore(self, snapshot: Snapshot) -> None:
+        assert self._snapshots is not None
+        self._snapshots.restore(snapshot)
+        self._last_tick = None
 
     def confirm_ending(self) -> Step:
         """The step that was held back, once the guard has found the server alive."""

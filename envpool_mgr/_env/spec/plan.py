@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import gymnasium as gym
@@ -14,7 +14,9 @@ from envpool_mgr._backends.base import FaultRule
 from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
 from envpool_mgr._env.child.old_gym import as_metadata, as_space
+from envpool_mgr._env.digests import Digester, ResumeKey
 from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.pace import Pace
 from envpool_mgr._env.spec.building import Deadlines
 from envpool_mgr._env.spec.recipe import Check, Description, Factory, Recipe, Tick, checked_factory
 from envpool_mgr._errors import ConfigError
@@ -22,6 +24,8 @@ from envpool_mgr._observe.log_dir import checked_path
 from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
 from envpool_mgr._pool.pool import Pool, info_of
 
+_KEY = "a function of the observation and the info"
+_RESUME_SECONDS = 120.0
 _CHECK = "a function of the observation, the reward and the info"
 
 
@@ -29,8 +33,9 @@ class EnvOptions(TypedDict, total=False):
     """The keyword arguments of `ResilientEnv`, which describes them."""
 
     pool: Pool | None
-    step_timeout: float | None
-    reset_timeout: float | None
+    step_timeout: float | Literal["auto"] | None
+    max_step_timeout: float | None
+    reset_timeout: float | Literal["auto"] | None
     acquire_timeout: float | None
     observation_space: gym.Space[Any] | None
     action_space: gym.Space[Any] | None
@@ -38,6 +43,9 @@ class EnvOptions(TypedDict, total=False):
     tick: Tick | None
     check: Check | None
     carry: Sequence[str]
+    resume: bool
+    resume_key: ResumeKey | None
+    resume_timeout: float | None
     penalty: Callable[[Fault], float | None] | None
     isolation: Literal["process", "none"]
     fault_budget: float | None
@@ -73,22 +81,21 @@ class EnvPlan:
         self.name = pool.name if pool else pool_name(options.get("name") or "env")
         self.log_dir = checked_path(options.get("log_dir"))
 
-        defaults = info_of(pool).timeouts if pool else DEFAULT_TIMEOUTS
-        self.step_timeout, self.reset_timeout, self.acquire_timeout = (
-            seconds(
-                option, defaults[option] if options.get(option) is None else options.get(option)
-            )
-            for option in ("step_timeout", "reset_timeout", "acquire_timeout")
-        )
+        self.isolation = options.get("isolation", "process")
+        if self.isolation not in ("process", "none"):
+            raise ConfigError(f"isolation must be 'process' or 'none'; got {self.isolation!r}.")
+        self._set_timeouts(options)
         self.import_timeout = max(self.reset_timeout, DEFAULT_TIMEOUTS["startup_timeout"])
         self.close_timeout = min(max(self.step_timeout, 2.0), 10.0)
         # How long a step is waited for on the spot, before the driver takes over.
         self.patience = min(self.step_timeout, 0.01)
         self.deadlines = Deadlines(self.step_timeout, self.reset_timeout)
 
-        self.isolation = options.get("isolation", "process")
-        if self.isolation not in ("process", "none"):
-            raise ConfigError(f"isolation must be 'process' or 'none'; got {self.isolation!r}.")
+        self.resume = options.get("resume", False)
+        if not isinstance(self.resume, bool):
+            raise ConfigError(f"resume must be True or False; got {self.resume!r}.")
+        key = _function_of("resume_key", options.get("resume_key"), _KEY, arguments=2)
+        self.digester = Digester(key, is_multi_agent=multi_agent) if self.resume else None
         self.penalty = _function_of("penalty", options.get("penalty"), "a function of the Fault")
         self.fault_budget = _share("fault_budget", options.get("fault_budget", 0.5))
         self.fault_window = count("fault_window", options.get("fault_window", 20), most=10**6)
@@ -107,6 +114,7 @@ class EnvPlan:
         }
         self.known = self._describe_class(gym.Env if multi_agent else factory)
         tick = options.get("tick")
+        self.tick_key = tick if isinstance(tick, str) else None
         if not isinstance(tick, str):
             _function_of("tick", tick, "an info key, or a function of the info")
         as_predicate(options.get("fault_on"))
@@ -118,6 +126,7 @@ class EnvPlan:
             check=_function_of("check", options.get("check"), _CHECK, arguments=3),
             carry=_names("carry", options.get("carry", ())),
             multi_agent=multi_agent,
+            resume=self.resume,
         )
 
     def with_keywords(self, keywords: dict[str, Any]) -> EnvPlan:
@@ -136,6 +145,32 @@ class EnvPlan:
         given: dict[str, Any] = {k: v for k, v in self._spaces.items() if v is not None}
         return copy.deepcopy(description._replace(**given))
 
+    def _set_timeouts(self, options: Mapping[str, Any]) -> None:
+        """Where a deadline is learned, its attribute is the most that it can be."""
+        given = {option: value for option, value in options.items() if value is not None}
+        learns_steps = _is_auto(given.get("step_timeout"))
+        learns_resets = _is_auto(given.get("reset_timeout", "auto" * learns_steps))
+        if "max_step_timeout" in given and not learns_steps:
+            raise ConfigError('max_step_timeout needs step_timeout="auto".')
+        defaults = {**(info_of(self.pool).timeouts if self.pool else DEFAULT_TIMEOUTS)}
+        defaults |= {
+            "max_step_timeout": defaults["step_timeout"],
+            "resume_timeout": _RESUME_SECONDS,
+        }
+        if learns_resets:
+            given.pop("reset_timeout", None)
+        of_steps = "max_step_timeout" if learns_steps else "step_timeout"
+        self.step_timeout, self.reset_timeout, self.acquire_timeout, self.resume_timeout = (
+            seconds(option, given.get(option, defaults[option]))
+            for option in (of_steps, "reset_timeout", "acquire_timeout", "resume_timeout")
+        )
+        can_cut = self.isolation == "process"
+        self.paces = {
+            kind: Pace(kind, self.reset_timeout, is_learned=learns_resets and can_cut)
+            for kind in ("build", "first reset", "reset")
+        }
+        self.paces["step"] = Pace("step", self.step_timeout, is_learned=learns_steps and can_cut)
+
     def _describe_class(self, factory: Factory) -> Description | None:
         owner = factory if isinstance(factory, type) else gym.Env
         found = [
@@ -151,6 +186,10 @@ class EnvPlan:
             as_metadata(metadata),
             mode if isinstance(mode, str) else None,
         )
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
 
 
 def _unknown(option: str) -> TypeError:

@@ -1,0 +1,110 @@
+"""Learned deadlines, on a fake clock."""
+
+import itertools
+
+import pytest
+
+from envpool_mgr import FAULT_KEY
+from tests.guard.world import described, fates
+
+
+class Run:
+    def __init__(self, **options):
+        auto = {"step_timeout": "auto", "reset_timeout": None, "acquire_timeout": 600}
+        self.world = described(fault_budget=None, **auto, **options)
+        self.actions = itertools.count(0, 5)
+        self.world.reset()
+
+    def warm_up(self, steps=100):
+        for _ in range(steps):
+            assert self.meet("ok")[0]
+        return self
+
+    def meet(self, fate):
+        """Whether the step has worked, and how long it took."""
+        world, began = self.world, self.world.time
+        world.fate = fates(step=fate)
+        has_worked = FAULT_KEY not in world.step(next(self.actions))[4]
+        took = world.time - began
+        if not has_worked:
+            world.reset()
+        return has_worked, pytest.approx(took, abs=0.05)
+
+
+def test_a_hang_costs_the_most_at_first_and_little_later():
+    run = Run(max_step_timeout=20).warm_up(10)
+    assert run.meet("hang") == (False, 20)
+    assert run.warm_up().meet("hang") == (False, 0.5)
+    run.world.sleep(10)
+    assert run.world.claims[1].outcome == "broken"
+    assert run.warm_up().meet("hang") == (False, 0.5)
+    assert run.world.reporter.tally.counts.step_deadline == 0.5
+
+
+def test_the_first_step_of_an_env_may_be_slow_and_teaches_nothing():
+    run = Run().warm_up()
+    run.meet("crash")
+    assert run.meet("pause") == (True, 7)
+    assert run.meet("hang") == (False, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("pooled", "pause", "cuts"), [(1, "late", 1), (0, "pause", 1), (1, "pause", 3)]
+)
+def test_honest_pauses_are_soon_learned(pooled, pause, cuts):
+    run, cut = Run(pooled=bool(pooled)), 0
+    for _ in range(12):
+        cut += not run.warm_up(1000).meet(pause)[0]
+    assert cut == cuts
+    assert len(run.world.reporter.incidents) == cuts
+
+
+def test_what_was_learned_fades():
+    run = Run().warm_up()
+    run.meet("late")
+    run.world.sleep(2)
+    assert (run.world.claims[0].outcome, run.warm_up(1).meet("late")[0]) == ("worked", True)
+    run.world.sleep(5 * 3600)
+    assert run.meet("hang") == (False, 0.5)
+
+
+def test_a_watched_lease_goes_back_at_once_and_the_next_deadline_makes_up_for_it():
+    run = Run().warm_up()
+    run.meet("late")
+    claim = run.world.claims[0]
+    assert claim.is_offered
+    claim.reclaimed.set()
+    run.world.sleep(0.3)
+    assert claim.outcome == "suspect"
+    assert run.warm_up(1).meet("late") == (True, 1.5)
+
+
+def test_no_more_than_three_are_watched_and_close_ends_them():
+    run = Run(pooled=False)
+    for _ in range(5):
+        run.warm_up(60).meet("hang")
+    assert sum(not worker.is_ended for worker in run.world.workers) == 4
+    run.world.run(run.world.failover.close())
+    assert all(worker.is_freed for worker in run.world.workers)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_late_env_gives_way_if_its_successor_cannot_be_built(resume):
+    world = Run(pooled=False, resume=resume).warm_up().world
+    late = world.workers[-1]
+    hang = fates(step="hang")
+    world.fate = lambda op: "bug" if op == "build" and not late.is_freed else hang(op)
+    assert (FAULT_KEY not in world.step(1)[4]) == resume
+    world.reset()
+    assert late.is_freed
+
+
+def test_a_slow_reset_is_cut_once_and_is_no_poison():
+    world = Run().world
+    for seed in range(5):
+        world.reset(seed)
+    world.fate = lambda operation: "pause" if operation == "reset" else "ok"
+    for seed in range(5):
+        world.reset(seed)
+    assert [claim.outcome for claim in world.claims] == ["suspect", None]
+    assert "the learned 2 s" in world.guard.last_fault.detail
