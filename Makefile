@@ -10,6 +10,9 @@ PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.v
 NEWEST := $(VENV)/newest-gymnasium
 # The last verifiers with the classic API has a venv of its own.
 CLASSIC := $(VENV)/classic-verifiers
+# OpenEnv's pins clash with verifiers'. Of SkyRL, only the generator can run without a GPU.
+OPENENV := $(VENV)/openenv
+SKYRL := $(VENV)/skyrl
 # The gateway is measured beside this.
 ROUTER := $(VENV)/router/bin/vllm-router
 # Files go to the workers in their own order, which has the slowest first.
@@ -35,7 +38,7 @@ crystal-demo: $(VENV)/.dev
 	$(BIN)/python examples/crystal_relaxation/run.py
 
 test:
-	$(MAKE) -j3 system-packages lint test-classic test-newest test-states
+	$(MAKE) -j3 system-packages lint test-classic test-newest test-states $(OPENENV)/.done $(SKYRL)
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(STATES))
 
 system-packages:
@@ -104,6 +107,14 @@ $(CLASSIC)/.done: pyproject.toml
 
 $(NEWEST): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --no-deps --target $@ gymnasium
+
+$(OPENENV)/.done: | $(BIN)/python
+	$(PYTHON) -m venv $(OPENENV)
+	$(OPENENV)/bin/python $(INSTALL) openenv==0.10.0
+	touch $@
+
+$(SKYRL): | $(VENV)/.dev
+	$(BIN)/python $(INSTALL) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
 
 $(ROUTER):
 	$(PYTHON) -m venv $(VENV)/router

@@ -1,6 +1,6 @@
 """Trains PPO on pooled gRPC CartPole servers while they are killed and frozen.
 
-Run it with `make demo`. It exits with 1 unless the return has clearly risen, and no episode was cut.
+Run it with `make demo`. It exits with 1 if the return has not tripled, or an episode was cut.
 """
 
 import argparse

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _MARGIN = 3.0
 # The first watch of a late env on a pool. Each that ends with no answer makes the next longer.
-_WATCH_SECONDS = 3.0
+WATCH_SECONDS = 3.0
 _SLOWEST_HALF_LIFE, _DOUBT_HALF_LIFE = 3600.0, 600.0
 # For each kind of call: its shortest deadline, and how many are seen before any is cut early.
 _KINDS = {"step": (0.5, 50), "reset": (2.0, 3), "first reset": (5.0, 1), "build": (5.0, 1)}
@@ -36,7 +36,7 @@ class Pace:
         if seen < self._samples:
             return self.most
         # Where nobody can watch in the background, the caller has to.
-        grace = self._doubt.at(now) if self._could_not_watch else 0.0
+        grace = self.watch_seconds(now) if self._could_not_watch else 0.0
         return min(max(self._least, _MARGIN * self._slowest.at(now)) + grace, self.most)
 
     def took(self, seconds: float, now: float) -> None:
@@ -44,13 +44,13 @@ class Pace:
             self._slowest = self._slowest._replace(seconds=seconds, since=now)
 
     def watch_seconds(self, now: float) -> float:
-        return _WATCH_SECONDS + self._doubt.at(now)
+        return WATCH_SECONDS + self._doubt.at(now)
 
     def answered_late(self, seconds: float, now: float) -> None:
         self.took(seconds, now)
         self._doubt = self._doubt._replace(seconds=0.0)
 
     def stayed_silent(self, now: float, *, was_cut_short: bool) -> None:
-        doubt = max(_WATCH_SECONDS, 2 * self._doubt.at(now))
+        doubt = 1.5 * self._doubt.at(now) + 1
         self._doubt = self._doubt._replace(seconds=min(doubt, self.most), since=now)
         self._could_not_watch = was_cut_short

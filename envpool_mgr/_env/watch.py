@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.pace import WATCH_SECONDS
 from envpool_mgr._waiting import Signal
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Watch:
     async def _verdict(self) -> Literal["slow", "hung", "unknown"] | None:
         """None if the question has lapsed."""
         tenure, claim, now = self.tenure, self.tenure.claim, self._host.now
-        until = self._sent_at + self._pace.most
+        began, until = now(), self._sent_at + self._pace.most
         if claim is not None:  # a server that is watched is no spare, so this is brief
             until = min(until, now() + self._pace.watch_seconds(now()))
             claim.offer(True)
@@ -55,6 +56,6 @@ class Watch:
             if now() >= until:
                 return "hung"
             if claim is not None and claim.reclaimed.is_set:
-                return "unknown"
+                return "unknown" if now() - began < WATCH_SECONDS else "hung"
             await self.stop.within(_LOOK_SECONDS, now)
         return None

@@ -3,7 +3,8 @@
 from envpool_mgr._services.blocking import BlockingServicePool
 from envpool_mgr._services.calls import Reply
 from envpool_mgr._services.gateway import Gateway
-from envpool_mgr._services.service_pool import ServicePool, StickyServer, StreamedReply
+from envpool_mgr._services.service_pool import ServicePool, StreamedReply
+from envpool_mgr._services.sticky import StickyServer
 
 __all__ = [
     "BlockingServicePool",

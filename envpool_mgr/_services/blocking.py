@@ -12,7 +12,8 @@ from envpool_mgr._forks import after_fork
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr._services.calls import Reply
-from envpool_mgr._services.service_pool import ServicePool, StickyServer
+from envpool_mgr._services.service_pool import ServicePool
+from envpool_mgr._services.sticky import StickyServer
 from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
@@ -47,12 +48,12 @@ class BlockingServicePool(BlockingServer):
         self.__setstate__(ServicePool(pool, **options))
 
     @contextlib.contextmanager
-    def sticky(self) -> Iterator[BlockingServer]:
-        """Keeps one instance for the block."""
+    def sticky(self, **options: Any) -> Iterator[BlockingServer]:
+        """Keeps one instance for the block. It takes the options of `ServicePool.sticky`."""
         thread, held = self._loop(), contextlib.AsyncExitStack()
         try:
             yield BlockingServer(
-                thread.run(held.enter_async_context(self._target.sticky())), thread
+                thread.run(held.enter_async_context(self._target.sticky(**options))), thread
             )
         finally:
             thread.run(held.aclose())

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from envpool_mgr._errors import ConfigError
+from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import seconds
 
@@ -123,6 +123,10 @@ class Reply(msgspec.Struct, frozen=True):
 
 
 ReplyRule = Callable[[Reply], object]
+
+
+class NotSent(InstanceLost):
+    """The instance was lost before the request had reached it."""
 
 
 class Wrong(NamedTuple):

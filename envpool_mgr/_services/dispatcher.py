@@ -18,7 +18,7 @@ from envpool_mgr._pool import client
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._services.alarms import Alarms
 from envpool_mgr._services.attempt import Attempt, Sender
-from envpool_mgr._services.calls import Call, Missed, ReplyRule
+from envpool_mgr._services.calls import Call, Missed, NotSent, ReplyRule
 from envpool_mgr._services.connections import open_session
 from envpool_mgr._services.judge import Judge
 from envpool_mgr._services.lease_cache import CachedLease, LeaseCache
@@ -78,11 +78,13 @@ class Dispatcher:
         sticky: CachedLease | None = None,
         may_stream: bool = False,
         share: Share | None = None,
+        *,
+        judges_itself: bool = False,
     ) -> Attempt:
         """Returns an attempt that has a reply. If that `has_more`, it must go to `finish`."""
         self._poison.refuse_if_known(call)
         request = Request(call, sticky, may_stream, share)
-        self._under_way[request] = None
+        request.judges_itself, self._under_way[request] = judges_itself, None
         try:
             try:
                 return await self._attempt(request)
@@ -182,7 +184,7 @@ class Dispatcher:
             raise
         self._poison.succeeded(call)
         if attempt.wrong is not None:
-            return self._wrong(request, attempt)
+            return attempt if request.judges_itself else self._wrong(request, attempt)
         if request.sticky is None and not attempt.has_more:
             leases.give_back(lease, "worked")
         else:
@@ -293,10 +295,12 @@ class Dispatcher:
                 self.leases.give_back(lease, "unused")
             return
         await self.judge.missed(call, attempt, missed)
-        if missed.how == "lost":
+        if missed.how == "lost" and not request.judges_itself:
             await self._poison.failed(call, lease.claim.instance, attempt.began, self.leases)
         if missed.how == "refused" and request.sticky is None:
             return
+        if missed.how == "refused" and request.judges_itself:
+            raise NotSent(missed.detail) from None
         request.failed(attempt, missed.detail)
         if not request.is_repeatable:
             raise self._lost(call, lease, missed.detail, _why_not(request)) from None

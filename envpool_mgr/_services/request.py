@@ -52,6 +52,8 @@ class Request:
     hedge: asyncio.Task[Attempt] | None = None
     may_hedge = may_be_trial = True
     pin: Pin | None = None
+    # Its caller takes a wrong reply as it is, and finds the second opinion.
+    judges_itself = False
     # Time that was not spent in waiting for an instance.
     worked_seconds = 0.0
 

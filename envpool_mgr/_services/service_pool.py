@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 from multidict import CIMultiDict
 
 from envpool_mgr._backends.probes import accepts
-from envpool_mgr._errors import ConfigError, InstanceLost
-from envpool_mgr._loop_thread import on_loop
-from envpool_mgr._observe.counts import FaultKind
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pickling import loads, pickled
 from envpool_mgr._pool import client
@@ -22,8 +20,9 @@ from envpool_mgr._pool.updates import Update
 from envpool_mgr._services.broadcasts import Broadcasts
 from envpool_mgr._services.calls import Call, Reply
 from envpool_mgr._services.dispatcher import Dispatcher, Limits
-from envpool_mgr._services.lease_cache import CachedLease
+from envpool_mgr._services.resuming import ResumingServer
 from envpool_mgr._services.room import Share
+from envpool_mgr._services.sticky import StickyServer
 from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
@@ -69,9 +68,7 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
             seconds("poison_timeout", poison_timeout),
             count("max_reply_bytes", max_reply_bytes),
         )
-        is_rule = callable(fault_on) and not isinstance(fault_on, type) and accepts(fault_on, 1)
-        if fault_on is not None and not is_rule:
-            raise ConfigError(f"fault_on must be a function of a Reply; got {fault_on!r}.")
+        _check_rule("fault_on", fault_on)
         self._fault_on = fault_on
         self._broadcasts = Broadcasts(broadcast, is_gateway=self._verbatim)
         self._dispatcher: Dispatcher | None = None
@@ -94,16 +91,28 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
             yield reply
 
     @contextlib.asynccontextmanager
-    async def sticky(self) -> AsyncIterator[StickyServer]:
-        """Keeps one instance for the block, for calls that build on each other."""
-        dispatcher = self._open()
-        lease = await dispatcher.leases.take(self._limits.acquire_timeout)
-        lease.may_pass_on = False
-        server = StickyServer(dispatcher, lease)
+    async def sticky(
+        self, *, resume: bool = False, resume_key: Callable[[Reply], object] | None = None
+    ) -> AsyncIterator[StickyServer]:
+        """Keeps one instance for the block, for calls that build on each other.
+
+        Args:
+            resume: If the instance fails, replay the calls on another, verify them, and go on. A
+                call that brings that one down too raises `PoisonInput`.
+            resume_key: Picks what must match of a `Reply`, beside its status. By default its body.
+        """
+        _check_rule("resume_key", resume_key)
+        dispatcher, patience = self._open(), self._limits.acquire_timeout
+        lease = await dispatcher.leases.take(patience)
+        server = (
+            ResumingServer(dispatcher, lease, resume_key, patience)
+            if resume
+            else StickyServer(dispatcher, lease)
+        )
         try:
             yield server
         finally:
-            dispatcher.leases.give_back(lease, "worked" if server._has_answered else "unused")
+            server._close()
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
@@ -174,47 +183,11 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         return dispatcher
 
 
-class StickyServer(HttpVerbs[Coroutine[Any, Any, Reply]]):
-    """One instance, from `ServicePool.sticky`. After one `InstanceLost`, every call raises it."""
-
-    def __init__(self, dispatcher: Dispatcher, lease: CachedLease) -> None:
-        self._dispatcher, self._lease = dispatcher, lease
-        self._has_answered = False
-        self.endpoint, self.slot = lease.claim.endpoint, lease.claim.slot
-
-    @property
-    def lost(self) -> str | None:
-        """Why the instance is no longer ours, or None."""
-        given_back = None if self._dispatcher.leases.holds(self._lease) else "it was given back"
-        return self._lease.claim.lost or given_back
-
-    def is_fault(self, error: BaseException) -> bool:
-        """As `Lease.is_fault`: for the errors of a client of your own, on `endpoint`."""
-        return self._lease.claim.is_fault(error)
-
-    async def just_died(self) -> bool:
-        """After an error of a client of your own: whether the instance has died.
-
-        The pool may hear of that a moment later than the client does, so this waits briefly.
-        """
-        return await on_loop(self._lease.claim.just_died())
-
-    def fail(self, detail: str, *, kind: FaultKind = "disconnect") -> None:
-        """Reports a fault that a client of your own has met, and makes the instance suspect."""
-        leases = self._dispatcher.leases
-        if leases.holds(self._lease):
-            self._dispatcher.judge.report(
-                self._lease, "crash" if self._lease.claim.lost else kind, detail
-            )
-            leases.give_back(self._lease, "suspect", detail)
-
-    async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
-        call = Call(method, path, **options)
-        if not self._dispatcher.leases.holds(self._lease):
-            raise InstanceLost(f"{call} was not sent: slot {self.slot} was lost or given back.")
-        attempt = await self._dispatcher.send(call, sticky=self._lease)
-        self._has_answered = True
-        return attempt.reply()
+def _check_rule(option: str, rule: Any) -> None:
+    if rule is not None and not (
+        callable(rule) and not isinstance(rule, type) and accepts(rule, 1)
+    ):
+        raise ConfigError(f"{option} must be a function of a Reply; got {rule!r}.")
 
 
 class StreamedReply:

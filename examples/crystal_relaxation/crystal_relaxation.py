@@ -6,7 +6,7 @@ With this folder installed or on PYTHONPATH, its id is `crystal-relaxation`.
 import itertools
 
 import verifiers.v1 as vf
-from crystal_services import crystal_pool, rubric_pool
+from crystal_services import FCC, cif_of, crystal_pool, is_fcc, rubric_pool
 
 from envpool_mgr_adapters.verifiers import Server, Service
 from envpool_mgr_adapters.verifiers.v1 import PooledEnv, PooledHarness, PooledTask, pooled_reward
@@ -22,26 +22,31 @@ class Metal(vf.TaskData):
     element: str
 
 
+async def assess(reply: str, element: str, server: Server) -> tuple[dict | None, str | None]:
+    """What the rubric is to score, and advice unless the answer is right."""
+    answer = await server.post("/relax", json={"cif": reply, "steps": 0})
+    if answer.status == 422:
+        return None, f"That did not work. {answer.json()['error']}"
+    given = answer.json()
+    # Not its own relaxed form: a wrong crystal, or atoms too far apart to pull, are at rest too.
+    goal = (await server.post("/relax", json={"cif": cif_of(element, 3.9, FCC)})).json()
+    result = {
+        "is_right_structure": is_fcc(given["cif"], element),
+        "excess_energy": (excess := given["energy_per_atom"] - goal["energy_per_atom"]),
+        "max_force": given["max_force"],
+    }
+    if not result["is_right_structure"]:
+        return result, f"That is not face-centred cubic {element}."
+    if excess < CLOSE_ENOUGH:
+        return result, None
+    return result, f"It is {excess:.3f} eV an atom above this structure:\n{goal['cif']}"
+
+
 class WriteCif(PooledTask[Metal]):
     service = Service(crystal_pool, timeout=60)
 
     async def feedback(self, reply: str, trace: vf.Trace, server: Server) -> str | None:
-        trace.info["result"] = None
-        answer = await server.post("/relax", json={"cif": reply})
-        if answer.status == 422:
-            advice = f"That did not work. {answer.json()['error']}"
-        else:
-            relaxed = answer.json()
-            given = (await server.post("/relax", json={"cif": reply, "steps": 0})).json()
-            excess = given["energy_per_atom"] - relaxed["energy_per_atom"]
-            trace.info["result"] = {
-                "is_right_formula": given["formula"].rstrip("0123456789") == self.data.element,
-                "excess_energy": excess,
-                "max_force": given["max_force"],
-            }
-            if excess < CLOSE_ENOUGH:
-                return None
-            advice = f"It is {excess:.3f} eV an atom above this structure:\n{relaxed['cif']}"
+        trace.info["result"], advice = await assess(reply, self.data.element, server)
         return advice if trace.num_turns < TURNS else None
 
     @pooled_reward(Service(rubric_pool))

@@ -45,7 +45,7 @@ class Nudging(gym.Env):
     def step(self, action):
         self.offset, self.steps = np.clip(self.offset + action, -3, 3), self.steps + 1
         result = self.measure()
-        job = {"is_right_formula": True, "max_force": result["max_force"]}
+        job = {"is_right_structure": True, "max_force": result["max_force"]}
         job["excess_energy"] = result["energy_per_atom"] - self.least_energy
         # Not marked idempotent, so that a lost rubric shows as a cut episode. Mark yours.
         reward = self.rubric.post("/score", json=job).json()["score"]

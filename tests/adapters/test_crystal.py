@@ -86,6 +86,26 @@ def test_a_cif_as_people_write_it_gives_the_same_result(relax, form):
     assert (result["formula"], result["energy"]) == ("Cu4", pytest.approx(clean["energy"]))
 
 
+def test_labels_and_settings_of_ordinary_files_are_read():
+    labels = {"FeT": "Fe", "FeM1": "Fe", "SrA": "Sr", "OW2": "O", "Ob": "O", "CU1": "Cu"}
+    for label, element in labels.items():
+        text = cif([f"{label} 0.1 0.2 0.3"], a=6, angles=(90, 100, 90), group="P 1 21/a 1")
+        atoms = read_crystal(text.replace("_atom_site_type_symbol\n", ""), labels.values())
+        assert atoms.get_chemical_symbols() == [element] * 4
+        assert [0.6, 0.3, 0.3] in atoms.get_scaled_positions().round(6).tolist()
+    with pytest.raises(Refused, match="'Wat' is not"):
+        read_crystal(text.replace("_atom_site_type_symbol\n", "").replace("CU1", "Wat"), ["W"])
+
+
+@pytest.mark.parametrize(
+    ("group", "angle", "atoms"),
+    [("Fm3m", 90, 4), ("Fd-3m", 90, 8), ("P2(1)/c", 90, 2), ("R -3 m", 60, 1), ("Im-3m", 90, 2)],
+)
+def test_a_space_group_as_people_write_it(group, angle, atoms):
+    text = cif(["Cu1 Cu 0 0 0"], a=5, angles=[angle] * 3, group=group)
+    assert len(read_crystal(text, ["Cu"])) == atoms
+
+
 WRONG = {
     "is empty": " \n",
     "holds no CIF": "Copper is face-centred cubic.",

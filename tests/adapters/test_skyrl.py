@@ -1,7 +1,10 @@
 """The real skyrl-gym, on real server processes."""
 
 import gc
+import json
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +12,7 @@ skyrl_gym = pytest.importorskip("skyrl_gym")
 
 from envpool_mgr import FAULT_KEY
 from envpool_mgr_adapters.skyrl import LOST_METRIC, PooledTextEnv, Service
-from tests.support import freeze, kill, script, services, until
+from tests.support import ROOT, cli, freeze, kill, script, services, until
 
 PROMPT = [{"role": "user", "content": "Begin."}]
 
@@ -82,7 +85,7 @@ def test_a_dropped_service_closes_its_connections(pool):
     env.init(PROMPT)
     env.step("0")
     ((_, client),) = env._service._clients.values()
-    session = client._dispatcher._session
+    session = client._dispatcher._sender.session
     del env, client
     until(lambda: (gc.collect(), session.closed)[1])
 
@@ -99,3 +102,19 @@ print(env.step({last_action!r})["reward"])
     with script(tmp_path, source, stderr=subprocess.PIPE) as process:
         output, errors = process.communicate(timeout=120)
     assert (process.returncode, output, errors) == (0, "1\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step_wise", [False, True])
+def test_the_real_generator_trains_on_a_lost_episode_only_without_the_mixin(tmp_path, step_wise):
+    if not (skyrl := Path(sys.prefix, "skyrl")).exists():
+        pytest.skip("`make test` installs SkyRL's generator")
+    program = [sys.executable, Path(__file__).with_name("skyrl_generation.py")]
+    output = cli(tmp_path, tmp_path, step_wise, program=program, PYTHONPATH=f"{ROOT}:{skyrl}")
+    stock, ours = (json.loads(line) for line in output.splitlines() if line.startswith("[["))
+    last = slice(1, None, 2) if step_wise else slice(None)
+    assert (stock[0][last], ours[0][last]) == ([2, 0, 4, 18], [2, 3, 4, 18])
+    assert all(stock[1])
+    assert [bool(tokens) for tokens in ours[1]] == [
+        n != 1 for n in range(4) for _ in range(1 + step_wise)
+    ]

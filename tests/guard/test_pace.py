@@ -49,7 +49,7 @@ def test_the_first_step_of_an_env_may_be_slow_and_teaches_nothing():
 
 
 @pytest.mark.parametrize(
-    ("pooled", "pause", "cuts"), [(1, "late", 1), (0, "pause", 1), (1, "pause", 3)]
+    ("pooled", "pause", "cuts"), [(1, "late", 1), (0, "pause", 1), (1, "pause", 4)]
 )
 def test_honest_pauses_are_soon_learned(pooled, pause, cuts):
     run, cut = Run(pooled=bool(pooled)), 0

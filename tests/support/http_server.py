@@ -8,6 +8,7 @@ the file `runs`, and each update in `updates`. Files in FOLDER steer one process
     hang-PID    /health passes, but all work hangs
     busy-PID    work gets the status and Retry-After that the file holds
     fail-PID    work does what the file holds, as with `do`
+    reason-PID  the policy's answers end for the reason that the file holds
     refuse-PID  updates get the status that the file holds
     slow-PID    updates last until the file has gone, and nothing else is answered meanwhile
     no-boot     do not listen until the file has gone
@@ -18,6 +19,7 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from aiohttp import web
@@ -26,6 +28,7 @@ port, folder = int(sys.argv[1]), Path(sys.argv[2])
 PID = os.getpid()
 # `aborts` counts the pauses that have ended the work under way.
 state = {"weights": 0, "adapters": [], "paused": False, "aborts": 0}
+totals = Counter()
 
 
 async def wait_until(condition):
@@ -80,6 +83,15 @@ async def work(request):
         return reply
     answer = {"y": 2 * job.get("x", 0), "pid": PID, "padding": " " * job.get("size", 0), **state}
     return web.json_response(answer, status=job.get("status", 200))
+
+
+async def sandbox(request):
+    """Adds to the total of the job's session, which only this process knows."""
+    job = await request.json()
+    if (reply := await begin(request, job)) is not None:
+        return reply
+    totals[job["session"]] += job["add"]
+    return web.json_response({"total": totals[job["session"]]})
 
 
 async def canned(request):
@@ -159,7 +171,10 @@ async def policy(request):
         note("offered", json.dumps(job["tools"]))
         message |= {"content": None, "tool_calls": [{"id": "1", "type": "function"}]}
         message["tool_calls"][0]["function"] = function
-    why = "tool_calls" if "tool_calls" in message else "stop"
+    why = "tool_calls" if "tool_calls" in message else order("reason") or "stop"
+    if "is_aborted" in request:
+        (folder / f"fail-{PID}").unlink()
+        message, why = {"role": "assistant", "content": text[:1]}, "abort"
     return web.json_response(
         {"id": "1", "created": 0, "model": job["model"], "object": "chat.completion"}
         | {"choices": [{"index": 0, "message": message, "finish_reason": why}]}
@@ -191,6 +206,7 @@ async def main():
     for route in ("pause", "resume", "update_weights", "reload", "load_lora_adapter"):
         app.router.add_post(f"/{route}", update)
     app.router.add_post("/v1/unload_lora_adapter", update)
+    app.router.add_post("/sandbox", sandbox)
     app.router.add_get("/current", current)
     app.router.add_route("*", r"/{path:[\s\S]*}", echo)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)

@@ -11,7 +11,17 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from envpool_mgr import Pool, PoolUnavailable, StickyServer
+from envpool_mgr import (
+    ConfigError,
+    Endpoint,
+    InstanceLost,
+    PoisonInput,
+    Pool,
+    PoolUnavailable,
+    Reply,
+    ServicePool,
+    StickyServer,
+)
 from envpool_mgr.extend import FaultKind, describe_error
 from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters._rollouts.server import BlockingServer, Server
@@ -23,6 +33,10 @@ LOST_METRIC = "envpool_lost"
 
 class Lost(Exception):
     """The hold has a `loss`."""
+
+
+class DeclaredLoss(Exception):
+    """The base of each adapter's own error for a loss, which the user's code may raise too."""
 
 
 class Hold:
@@ -38,21 +52,25 @@ class Hold:
         self.loss: str | None = None
         self.on_loss: Callable[[], None] = lambda: None
         self._for_scoring = for_scoring
-        self._defaults: dict[str, Any] = {"idempotent": True} if for_scoring else {}
+        self._defaults: dict[str, Any] = {}
         self._held = contextlib.AsyncExitStack()
         self._pool: Pool | None = None
+        self._client: ServicePool | None = None
         self._sticky: StickyServer | None = None
-        self._server: Server | None = None
+        # The sticky server's `moves` when the user's code first took its address.
+        self._shown_at: int | None = None
         self._has_waited_in_vain = False
 
     async def __aenter__(self) -> Hold:
-        if self.service is None:
+        if (service := self.service) is None:
             return self
         try:
-            self._pool, client = await self.service.client()
-            if self.service.sticky and not self._for_scoring:
-                self._sticky = await self._held.enter_async_context(client.sticky())
-            self._server = Server(self._sticky or client, self._defaults, self._note)
+            self._pool, self._client = await service.client()
+            if service.sticky and not self._for_scoring:
+                sticky = self._client.sticky(resume=service.resume, resume_key=service._resume_key)
+                self._sticky = await self._held.enter_async_context(sticky)
+            elif self._for_scoring or service.resume:
+                self._defaults["idempotent"] = True
         except PoolUnavailable as error:
             self._note(error)
         return self
@@ -61,10 +79,13 @@ class Hold:
         await self._held.aclose()
 
     def finish_within(self, limit: float | None) -> None:
-        """Makes requests time out well before the trainer's own `limit`, which blames nobody."""
+        """Makes requests time out well before the trainer's own `limit`, which blames nobody.
+
+        A request that hangs is tried twice, and there must be time for more.
+        """
         if limit is not None and self.service is not None:
             self._defaults["timeout"] = min(
-                self._defaults.get("timeout", self.service.timeout), limit / 2
+                self._defaults.get("timeout", self.service.timeout), limit / 3
             )
 
     def lose(self, why: str) -> None:
@@ -72,37 +93,75 @@ class Hold:
             self.loss = why
             self.on_loss()
 
+    def fail(self, detail: str, kind: FaultKind) -> None:
+        """A loss that makes the instance suspect."""
+        if self._sticky is not None:
+            self._sticky.fail(detail, kind=kind)
+        self.lose(detail)
+
+    def show_endpoint(self) -> Endpoint:
+        if self._sticky is None:
+            raise ConfigError("This server has no endpoint: each request goes to any instance.")
+        if self._shown_at is None:
+            self._shown_at = self._sticky.moves
+        return self._sticky.endpoint
+
+    async def request(
+        self, method: str, path: str, options: dict[str, Any], *, is_scoring: bool
+    ) -> Reply:
+        """What fails alike on a fresh instance is the policy's doing, unless it is to score it."""
+        target, service = self._sticky or self._client, self.service
+        assert target is not None
+        assert service is not None
+        try:
+            reply = await target.request(method, path, **{**self._defaults, **options})
+            is_declared = service._fault_on is not None and service._fault_on(reply)
+            if is_declared or (is_scoring and reply.status >= 500):
+                what = f"{method} {path.partition('?')[0]}"
+                raise InstanceLost(f"{what} got no answer fit for use: status {reply.status}.")
+        except (InstanceLost, PoisonInput, PoolUnavailable) as error:
+            if is_scoring or not (isinstance(error, PoisonInput) and service.resume):
+                self._note(error)
+            raise
+        return reply
+
     async def call(
         self,
         function: Callable[..., Any],
         arguments: Mapping[str, Any],
         timeout: float | None = None,
+        *,
+        is_scoring: bool = False,
     ) -> Any:
         """Runs the user's function, with `server` if it takes one. Raises `Lost`, or its error."""
         await self.check()
         is_async = inspect.iscoroutinefunction(function)
-        if self._server is not None and "server" in inspect.signature(function).parameters:
-            blocking = BlockingServer(self._server, asyncio.get_running_loop())
-            arguments = {**arguments, "server": self._server if is_async else blocking}
+        if self._client is not None and "server" in inspect.signature(function).parameters:
+            server = Server(self, is_scoring=is_scoring or self._for_scoring)
+            blocking = BlockingServer(server, asyncio.get_running_loop())
+            arguments = {**arguments, "server": server if is_async else blocking}
         work = asyncio.ensure_future(
             function(**arguments) if is_async else _in_thread(function, arguments)
         )
         if is_late := not await ends_within(work, timeout):
             name = getattr(function, "__name__", "a tool")
-            self._fail(f"{name} did not return within {timeout:g} s", "timeout")
+            self.fail(f"{name} did not return within {timeout:g} s", "timeout")
         await self.check(None if is_late else work.exception())
         return work.result()
 
     async def check(self, error: BaseException | None = None) -> None:
         """Raises `Lost` if there is a loss, or if the user's own client has met one."""
-        sticky, server = self._sticky, self._server
-        if self.loss is None and sticky and server and server.has_shown_endpoint:
+        if isinstance(error, DeclaredLoss | InstanceLost | PoolUnavailable):
+            self.lose(describe_error(error))
+        if self.loss is None and (sticky := self._sticky) and self._shown_at is not None:
             if error is not None:
                 await sticky.just_died()
-            if sticky.lost is not None:
-                self._fail(sticky.lost, "crash")
+            if sticky.moves != self._shown_at:
+                self.lose("its instance was lost, with what a client of your own had done there")
+            elif sticky.lost is not None:
+                self.fail(sticky.lost, "crash")
             elif error is not None and sticky.is_fault(error):
-                self._fail(describe_error(error), "disconnect")
+                self.fail(describe_error(error), "disconnect")
         if self.loss is not None:
             raise Lost(self.loss) from error
 
@@ -112,11 +171,6 @@ class Hold:
             return True
         is_gone = await asyncio.to_thread(self.service.forget_if_gone, self._pool)
         return is_gone or not self._has_waited_in_vain
-
-    def _fail(self, detail: str, kind: FaultKind) -> None:
-        if self._sticky is not None:
-            self._sticky.fail(detail, kind=kind)
-        self.lose(detail)
 
     def _note(self, error: Exception) -> None:
         self._has_waited_in_vain |= isinstance(error, PoolUnavailable)

@@ -3,48 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
 
-from envpool_mgr import (
-    ConfigError,
-    Endpoint,
-    InstanceLost,
-    PoisonInput,
-    PoolUnavailable,
-    Reply,
-    ServicePool,
-    StickyServer,
-)
+from envpool_mgr import Endpoint, Reply
 from envpool_mgr.extend import HttpVerbs
+
+if TYPE_CHECKING:
+    from envpool_mgr_adapters._rollouts.hold import Hold
 
 
 class Server(HttpVerbs[Coroutine[Any, Any, Reply]]):
     """Sends requests as a `ServicePool` does. An outage is noted even if you catch its error."""
 
-    def __init__(
-        self,
-        target: ServicePool | StickyServer,
-        defaults: dict[str, Any],
-        on_outage: Callable[[Exception], None],
-    ) -> None:
-        self._target, self._defaults, self._on_outage = target, defaults, on_outage
-        self.has_shown_endpoint = False
+    def __init__(self, hold: Hold, *, is_scoring: bool) -> None:
+        self._hold, self._is_scoring = hold, is_scoring
 
     @property
     def endpoint(self) -> Endpoint:
-        """The rollout's instance, for a client of your own."""
-        if not isinstance(self._target, StickyServer):
-            raise ConfigError("This server has no endpoint: each request goes to any instance.")
-        self.has_shown_endpoint = True
-        return self._target.endpoint
+        """The rollout's instance, for a client of your own. Such a rollout cannot resume."""
+        return self._hold.show_endpoint()
+
+    def fail(self, why: str) -> None:
+        """Declares an outage. Whatever your function then returns or raises is not used."""
+        self._hold.fail(str(why), "bad_data")
 
     async def request(self, method: str, path: str, **options: Any) -> Reply:
-        try:
-            return await self._target.request(method, path, **{**self._defaults, **options})
-        except (InstanceLost, PoisonInput, PoolUnavailable) as error:
-            self._on_outage(error)
-            raise
+        return await self._hold.request(method, path, options, is_scoring=self._is_scoring)
 
 
 class BlockingServer(HttpVerbs[Reply]):
@@ -56,6 +41,9 @@ class BlockingServer(HttpVerbs[Reply]):
     @property
     def endpoint(self) -> Endpoint:
         return self._server.endpoint
+
+    def fail(self, why: str) -> None:
+        self._loop.call_soon_threadsafe(self._server.fail, why)  # before the function's result
 
     def request(self, method: str, path: str, **options: Any) -> Reply:
         work = self._server.request(method, path, **options)

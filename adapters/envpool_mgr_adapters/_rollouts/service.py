@@ -26,6 +26,8 @@ class Service:
         acquire_timeout: How long to wait for an instance. Default 600.
         sticky: A rollout keeps one instance. If False, each request goes to any.
         fault_on: A function of a `Reply`, which is true if that is an outage.
+        resume: After a fault, a rollout's requests are sent again to another instance.
+        resume_key: Picks what must then match of a `Reply`. By default its body.
     """
 
     _opened: ClassVar[weakref.WeakSet[Service]] = weakref.WeakSet()
@@ -38,17 +40,21 @@ class Service:
         acquire_timeout: float | None = None,
         sticky: bool = True,
         fault_on: Callable[[Reply], object] | None = None,
+        resume: bool = True,
+        resume_key: Callable[[Reply], object] | None = None,
     ) -> None:
         if not isinstance(pool, Pool | str) and not callable(pool):
             raise ConfigError(
                 f"pool must be a Pool, its name, or a function that returns one; got {pool!r}."
             )
-        if fault_on is not None and (isinstance(fault_on, type) or not callable(fault_on)):
-            raise ConfigError(f"fault_on must be a function of a Reply; got {fault_on!r}.")
+        for option, rule in (("fault_on", fault_on), ("resume_key", resume_key)):
+            if rule is not None and (isinstance(rule, type) or not callable(rule)):
+                raise ConfigError(f"{option} must be a function of a Reply; got {rule!r}.")
         if acquire_timeout is not None:
             acquire_timeout = seconds("acquire_timeout", acquire_timeout)
         self.timeout = seconds("timeout", timeout)
-        self.sticky = sticky
+        self.sticky, self.resume = sticky, resume
+        self._resume_key, self._fault_on = resume_key, fault_on
         self._source = pool
         self._options: dict[str, Any] = {"acquire_timeout": acquire_timeout, "fault_on": fault_on}
         self._lock = threading.Lock()
@@ -108,7 +114,8 @@ class Service:
             await service.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._source, self.timeout, self.sticky, self._options)
+        own = {"timeout": self.timeout, "sticky": self.sticky, "resume": self.resume}
+        return _rebuild, (self._source, own | self._options | {"resume_key": self._resume_key})
 
     def __deepcopy__(self, memo: object) -> Service:
         return self
@@ -128,8 +135,8 @@ def _close_soon(clients: _Clients, owner: int) -> None:
             asyncio.run_coroutine_threadsafe(client.close(), loop)
 
 
-def _rebuild(pool: Pool, timeout: float, sticky: bool, options: dict[str, Any]) -> Service:
-    return Service(pool, timeout=timeout, sticky=sticky, **options)
+def _rebuild(pool: Pool, options: dict[str, Any]) -> Service:
+    return Service(pool, **options)
 
 
 def as_service(service: Service | Pool) -> Service:

@@ -19,7 +19,7 @@ from ase.optimize import FIRE
 
 from envpool_mgr.extend import needs_extra
 from envpool_mgr_adapters._serving.app import Refused
-from envpool_mgr_adapters.crystal import _limits, _symmetry
+from envpool_mgr_adapters.crystal import _limits
 from envpool_mgr_adapters.crystal._structure import read_crystal
 
 _FORCE_GOAL = 0.05  # eV/Å
@@ -37,7 +37,6 @@ class Relaxer:
 
             loaded = CHGNetCalculator(CHGNet.load(verbose=False), on_isolated_atoms="ignore")
             self._elements, self._calculator = chemical_symbols[1:95], lambda: loaded
-        _symmetry.warm_up()
         warnings.filterwarnings("ignore", "logm result may be inaccurate")
 
     def check(self, request: dict[str, Any]) -> Callable[[], dict[str, Any]]:

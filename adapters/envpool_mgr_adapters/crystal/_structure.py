@@ -82,7 +82,7 @@ def _sites(tags: Tags, elements: Collection[str]) -> tuple[list[str], list[str]]
             "The CIF has no atoms. Add a loop_ with _atom_site_type_symbol and "
             "_atom_site_fract_x, _y and _z."
         )
-    symbols = [_symbol(kind) for kind in kinds]
+    symbols = [_symbol(kind, is_label=not tags.get("_atom_site_type_symbol")) for kind in kinds]
     if lacking := sorted(set(symbols) - set(elements)):
         known = ", ".join(elements) if len(elements) < 20 else "the elements up to Pu"
         raise Refused(f"The calculator does not support {', '.join(lacking)}. It supports {known}.")
@@ -94,12 +94,14 @@ def _sites(tags: Tags, elements: Collection[str]) -> tuple[list[str], list[str]]
     return names, symbols
 
 
-def _symbol(kind: str) -> str:
-    letters = re.match("[A-Za-z]*", kind)[0].capitalize()  # type: ignore[index]
-    symbol = "H" if letters == "D" else letters
-    if not atomic_numbers.get(symbol):
-        raise Refused(f"{kind[:20]!r} is not a chemical element. Write a symbol, such as Cu.")
-    return symbol
+def _symbol(kind: str, *, is_label: bool) -> str:
+    """A label goes on after its element as it likes: FeT1, SrA, OW2, Ob. But Wat is no tungsten."""
+    forms = ["[A-Za-z]+", *["[A-Z][A-Za-z](?![a-z])", "[A-Z](?![a-z]{2})"] * is_label]
+    for match in filter(None, (re.match(form, kind) for form in forms)):
+        symbol = "H" if match[0] == "D" else match[0].capitalize()
+        if atomic_numbers.get(symbol):
+            return symbol
+    raise Refused(f"{kind[:20]!r} is not a chemical element. Write a symbol, such as Cu.")
 
 
 def _coordinates(tags: Tags, cell: Any, sites: int) -> Any:

@@ -2,5 +2,6 @@
 
 from envpool_mgr_adapters._rollouts import LOST_METRIC, BlockingServer, Service
 from envpool_mgr_adapters.skyrl._env import PooledTextEnv
+from envpool_mgr_adapters.skyrl._masking import MaskLost, mask_lost
 
-__all__ = ["LOST_METRIC", "BlockingServer", "PooledTextEnv", "Service"]
+__all__ = ["LOST_METRIC", "BlockingServer", "MaskLost", "PooledTextEnv", "Service", "mask_lost"]

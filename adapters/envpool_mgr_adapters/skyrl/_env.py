@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import abc
-import asyncio
-import atexit
-import functools
 import logging
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from envpool_mgr import FAULT_KEY, Pool
-from envpool_mgr.extend import LoopThread, needs_extra, seconds
+from envpool_mgr.extend import needs_extra, seconds
 from envpool_mgr_adapters._rollouts import (
     LOST_METRIC,
     BlockingServer,
-    Hold,
     Lost,
     Service,
     as_service,
+    background,
 )
 
 with needs_extra("skyrl"):
@@ -29,68 +25,13 @@ with needs_extra("skyrl"):
 logger = logging.getLogger("envpool_mgr.skyrl")
 
 Conversation = list[dict[str, str]]
-_EXIT_SECONDS = 10.0
-
-
-@functools.cache
-def _thread_of(pid: int) -> LoopThread:
-    thread = LoopThread()
-
-    @atexit.register
-    def close_services() -> None:
-        if os.getpid() == pid:  # a fork inherits this, but not the thread
-            thread.run(asyncio.wait_for(Service.close_all(), _EXIT_SECONDS))
-
-    return thread
-
-
-class _Episode:
-    """It lives on the loop, and has no reference to its env, which can therefore be collected."""
-
-    def __init__(self, service: Service, idle_timeout: float) -> None:
-        self.hold = Hold(service)
-        self._idle_timeout = idle_timeout
-        self._idle: asyncio.TimerHandle | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    async def call(self, function: Callable[..., Any], limit: float, **arguments: Any) -> Any:
-        if self._loop is None:
-            self._loop = asyncio.get_running_loop()
-            await self.hold.__aenter__()
-        if self._idle is not None:
-            self._idle.cancel()
-        try:
-            result = await self.hold.call(function, arguments, limit)
-        except Lost:
-            await self.end()
-            await self.hold.is_worth_a_rerun()  # the next episode must not get a pool that is gone
-            raise
-        except BaseException:
-            await self.end()
-            raise
-        self._idle = self._loop.call_later(self._idle_timeout, self._expire)
-        return result
-
-    async def end(self) -> None:
-        if self._idle is not None:
-            self._idle.cancel()
-        await self.hold.__aexit__()
-
-    def end_soon(self) -> None:
-        """From any thread, without waiting."""
-        if self._loop is not None:
-            asyncio.run_coroutine_threadsafe(self.end(), self._loop)
-
-    def _expire(self) -> None:
-        self.hold.lose(f"no step came for idle_timeout={self._idle_timeout:g} s")
-        self.end_soon()
 
 
 class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
     """Write `respond`, and `begin` if you need it, in place of `step` and `init`.
 
     An episode keeps one instance until it is done, fails, is closed or is dropped. After a loss
-    `step` gives `done`, a reward of 0 and `metadata["envpool_fault"]`: mask that episode.
+    `step` gives `done`, a reward of 0 and `metadata["envpool_fault"]`, and `MaskLost` masks it.
 
     Args:
         service: The servers.
@@ -105,7 +46,7 @@ class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
         self._service = as_service(service)
         self._step_timeout = seconds("step_timeout", step_timeout)
         self._idle_timeout = seconds("idle_timeout", idle_timeout)
-        self._episode: _Episode | None = None
+        self._episode: background.Episode | None = None
         self._is_lost = False
 
     def begin(self, prompt: Conversation, server: BlockingServer) -> tuple[Conversation, Any]:
@@ -135,17 +76,20 @@ class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
 
     def close(self) -> None:
         if self._episode is not None:
-            _thread_of(os.getpid()).run(self._episode.end())
+            background.run(self._episode.end())
 
     def get_metrics(self) -> dict[str, Any]:
         return {LOST_METRIC: float(self._is_lost)}
 
     def _call(self, function: Callable[..., Any], **arguments: Any) -> Any:
         if self._episode is None:
-            self._episode = _Episode(self._service, self._idle_timeout)
+            self._episode = background.Episode(self._service, self._idle_timeout)
             weakref.finalize(self, self._episode.end_soon).atexit = False
-        work = self._episode.call(function, self._step_timeout, **arguments)
-        return _thread_of(os.getpid()).run(work)
+        try:
+            return background.run(self._episode.call(function, arguments, self._step_timeout))
+        except BaseException:
+            self.close()  # SkyRL would not
+            raise
 
     def _marker(self) -> dict[str, str]:
         assert self._episode is not None

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import math
-import re
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import pydantic
 
 from envpool_mgr import ConfigError
-from envpool_mgr_adapters._rollouts import Hold, Lost, Service
-
-_SCORING_ATTEMPTS = 3
+from envpool_mgr_adapters._rollouts import Hold
+from envpool_mgr_adapters._rollouts.functions import without_arguments
 
 
 class Tool:
@@ -96,39 +93,5 @@ def disguise(
         return_annotation=signature.empty if needed is None else signature.return_annotation,
     )
     wrapper.__name__ = wrapper.__qualname__ = function.__name__
-    entry = rf"^([ \t]*)(?::param )?(?:{'|'.join(hidden)})(?: \(.*\))? ?:.*\n?(?:\1[ \t]+.*\n?)*"
-    wrapper.__doc__ = re.sub(entry, "", inspect.getdoc(function) or "", flags=re.M).strip()
+    wrapper.__doc__ = without_arguments(function, hidden)
     return wrapper
-
-
-def wanted_by(function: Callable[..., Any], available: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    return {name: value for name, value in available.items() if takes_all or name in parameters}
-
-
-async def score(
-    service: Service,
-    function: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    limit: float | None,
-) -> Any:
-    """Runs a reward function, again after an outage. Raises `Lost`, or the function's error."""
-    attempts = 0
-    while True:
-        attempts += 1
-        try:
-            async with Hold(service, for_scoring=True) as hold:
-                hold.finish_within(limit and limit / 2)  # with room to fail over
-                return finite(function, await hold.call(function, arguments))
-        except Lost:
-            if not await hold.is_worth_a_rerun() or attempts == _SCORING_ATTEMPTS:
-                raise
-
-
-def finite(function: Callable[..., Any], result: Any) -> Any:
-    """`result`, if it is a score or several."""
-    scores = result.values() if isinstance(result, Mapping) else result
-    if not all(map(math.isfinite, scores if isinstance(scores, Iterable) else [scores])):
-        raise ValueError(f"{function.__name__} returned {result!r}, which is not a score.")
-    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import inspect
 import logging
 import statistics
@@ -11,7 +12,16 @@ from typing import Any
 
 from envpool_mgr import Pool
 from envpool_mgr.extend import count, describe_error, is_connection_error, seconds
-from envpool_mgr_adapters._rollouts import LOST_METRIC, Hold, Lost, Service, as_service
+from envpool_mgr_adapters._rollouts import (
+    LOST_METRIC,
+    DeclaredLoss,
+    Hold,
+    Lost,
+    Service,
+    as_service,
+    policy,
+)
+from envpool_mgr_adapters._rollouts.functions import score, wanted_by
 from envpool_mgr_adapters.verifiers._versions import require
 
 require("classic")
@@ -32,7 +42,7 @@ _hold: contextvars.ContextVar[Hold] = contextvars.ContextVar("hold")
 _state: contextvars.ContextVar[State] = contextvars.ContextVar("state")
 
 
-class RolloutLost(vf.InfraError):  # type: ignore[misc]
+class RolloutLost(vf.InfraError, DeclaredLoss):  # type: ignore[misc]
     """A server, or the time, ran out under the rollout. Its reward means nothing."""
 
 
@@ -46,6 +56,8 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
             `server`, and returns the next user message, or None to end.
         reruns: How often a lost rollout is run again.
         tool_timeout: Seconds for one call of a tool or of `feedback`.
+        model_timeout: Seconds for one answer of the model.
+        outage_timeout: How long a rollout waits for a model that is away.
         options: Those of `ToolEnv`.
     """
 
@@ -57,12 +69,18 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
         feedback: Callable[..., Any] | None = None,
         reruns: int = 2,
         tool_timeout: float = 600.0,
+        model_timeout: float = policy.MODEL_TIMEOUT,
+        outage_timeout: float = policy.OUTAGE_TIMEOUT,
         **options: Any,
     ) -> None:
         self._service = as_service(service)
         self._feedback = feedback
         self._reruns = count("reruns", reruns, least=0)
         self._tool_timeout = seconds("tool_timeout", tool_timeout)
+        self._model_limits = {
+            "timeout": seconds("model_timeout", model_timeout),
+            "outage_timeout": seconds("outage_timeout", outage_timeout, zero=True),
+        }
         self._pooled = _functions.tools_by_name(tools, "state", self._service)
         options["stop_errors"] = [Lost, *(options.get("stop_errors") or ())]
         super().__init__(tools=[tool.face for tool in self._pooled.values()], **options)
@@ -94,6 +112,27 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
                 state["error"] = RolloutLost(why)
                 return state
 
+    async def get_model_response(
+        self, state: State, prompt: Any, client: Any = None, *arguments: Any, **options: Any
+    ) -> Any:
+        respond, client = super().get_model_response, _minding_aborts(client or state["client"])
+
+        async def attempt() -> Any:
+            try:
+                return await respond(state, prompt, client, *arguments, **options)
+            except vf.ModelError as error:
+                cause, status = error.__cause__, getattr(error.__cause__, "status_code", 0)
+                is_away = cause is not None and (is_connection_error(cause) or status in (429, 503))
+                if cause and (is_away or status >= 500 or isinstance(cause, policy.ModelFailed)):
+                    raise policy.ModelFailed(describe_error(cause), is_away=is_away) from None
+                raise
+
+        try:
+            return await policy.ask_model(attempt, state["model"], **self._model_limits)
+        except policy.ModelFailed as failure:
+            _hold.get().lose(why := f"The model failed: {failure}")
+            raise RolloutLost(why) from None
+
     def update_tool_args(self, tool_name: str, tool_args: State, *_: Any, **__: Any) -> State:
         return tool_args
 
@@ -111,7 +150,7 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
         if messages[-1].tool_calls or self._feedback is None:
             return await super().env_response(messages, state, **options)
         available = {"reply": messages[-1].content or "", "state": state}
-        arguments = _functions.wanted_by(self._feedback, available)
+        arguments = wanted_by(self._feedback, available)
         try:
             text = await _hold.get().call(self._feedback, arguments, self._tool_timeout)
         except Lost as lost:
@@ -159,8 +198,8 @@ def pooled_reward(service: Service | Pool) -> Callable[[Callable[..., Any]], Cal
             states = available["states"] if is_group else [available["state"]]
             try:
                 if any(not isinstance(state.get("error"), RolloutLost) for state in states):
-                    arguments = _functions.wanted_by(function, available)
-                    return await _functions.score(pooled, function, arguments, None)
+                    arguments = wanted_by(function, available)
+                    return await score(pooled, function, arguments, None)
             except Exception as error:
                 logger.warning("%s gave no score: %s", function.__name__, describe_error(error))
                 for state in states:
@@ -190,13 +229,23 @@ def _outage_in(state: State) -> str | None:
     """A time-out counts: it tells of the servers' speed, and verifiers would score it."""
     if state.get("timed_out"):
         return "verifiers stopped it after timeout_seconds."
-    error = state.get("error")
-    cause = error.__cause__ if isinstance(error, vf.ModelError) else None
-    if cause is not None:
-        status = getattr(cause, "status_code", 0)
-        if is_connection_error(cause) or status >= 500 or status == 429:
-            return f"The model failed: {describe_error(cause)}"
-    return None
+    return str(error) if isinstance(error := state.get("error"), RolloutLost) else None
+
+
+def _minding_aborts(client: Any) -> Any:
+    """A copy that sees each finish reason, before verifiers drops those that it does not know."""
+    minding = copy.copy(client)
+
+    async def raise_from_native_response(response: Any) -> None:
+        choices = getattr(response, "choices", None) or ()
+        reasons = [getattr(choice, "finish_reason", None) for choice in choices]
+        reasons += [response.get("finish_reason")] if isinstance(response, dict) else []
+        if any(reason in policy.ABORT_REASONS for reason in reasons):
+            raise policy.ModelFailed("its generation was aborted", is_away=False)
+        await client.raise_from_native_response(response)
+
+    minding.raise_from_native_response = raise_from_native_response
+    return minding
 
 
 def _leave_out_lost(states: list[State]) -> None:

@@ -11,13 +11,13 @@ from tests.support import services, slot_of
 
 
 class World:
-    def __init__(self, folder, make_pool):
+    def __init__(self, folder, make_pool, size):
         self.folder = folder
         self.pools = {
             name: make_pool(services.backend(folder), name=name, ready=False, **options)
             for name, options in (
-                ("sim", {}),
-                ("rubric", {"capacity": 8}),
+                ("sim", {"size": size}),
+                ("rubric", {"size": size, "capacity": 8}),
                 ("model", {"capacity": 8}),
             )
         }
@@ -27,12 +27,13 @@ class World:
         self.urls = {name: slot_of(pool).endpoint.url for name, pool in self.pools.items()}
 
     def break_server(self, name, how):
-        """Its first instance: it dies or hangs at its next work, or refuses from now on."""
+        """Its first instance: it dies, hangs or aborts at its next work, or refuses, or gives 500."""
         pid = slot_of(self.pools[name]).pid
         if how == "refuses":
             os.kill(pid, signal.SIGKILL)
         else:
-            Path(self.folder, f"{'hang' if how == 'hangs' else 'fail'}-{pid}").write_text("exit")
+            order = {"dies": "exit", "aborts": "abort"}.get(how, how)
+            Path(self.folder, f"{'hang' if how == 'hangs' else 'fail'}-{pid}").write_text(order)
 
     def gateway(self):
         return Gateway(self.pools["model"], timeout=1)
@@ -43,8 +44,14 @@ class World:
 
 
 @pytest.fixture
-def world(tmp_path, make_pool, monkeypatch):
-    world = World(tmp_path, make_pool)
+def size():
+    """Of the pools of simulators and of rubrics."""
+    return 1
+
+
+@pytest.fixture
+def world(tmp_path, make_pool, monkeypatch, size):
+    world = World(tmp_path, make_pool, size)
     monkeypatch.syspath_prepend(Path(__file__).with_name("plugins"))
     for name, url in world.urls.items():
         monkeypatch.setenv(f"{name.upper()}_URL", url)

@@ -14,8 +14,10 @@ if not vf.__version__.startswith("0.3"):
 
 from datasets import Dataset
 
+from envpool_mgr import Endpoint, Gateway
+from envpool_mgr_adapters._rollouts import policy
 from envpool_mgr_adapters.verifiers import LOST_METRIC, Server, Service
-from envpool_mgr_adapters.verifiers.classic import PooledToolEnv, pooled_reward
+from envpool_mgr_adapters.verifiers.classic import PooledToolEnv, RolloutLost, pooled_reward
 from tests.support.services import eventually, noted, on_a_loop
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
@@ -43,6 +45,10 @@ def plain_env(world, **options):
 
 async def double(server: Server, x: int, status: int = 200, do: str = "", until: str = "") -> str:
     """Doubles a number."""
+    if do == "raise":
+        raise RolloutLost("the disk is full")
+    if do == "declare":
+        return server.fail("the disk is full")
     job = {"x": x, "id": "tool", "status": status, "do": do, "until": until}
     reply = await server.post("/work", json=job)
     if not reply.ok:
@@ -103,7 +109,7 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
         [output] = await run(pooled_env(**options), gateway.url)
     assert outcome(output) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
-    assert output["metrics"][LOST_METRIC] >= (server == "sim")
+    assert output["metrics"][LOST_METRIC] == 0 or how == "hangs"
     assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
@@ -119,12 +125,14 @@ async def test_a_rubric_that_hangs_is_failed_over_or_else_is_an_error(world):
 
 @on_a_loop
 async def test_a_lost_rollout_does_not_shift_its_group_and_own_errors_reach_the_model(world):
-    variants = [{}, {"status": 422}, {"do": "exit"}]
+    variants = [{}, {"status": 422}, {"do": "raise"}, {"do": "declare"}, {"do": "exit"}, {}]
     outputs = await run(pooled_env(), world.urls["model"], *variants)
-    assert [outcome(output) for output in outputs] == [1, 0, "RolloutLost"]
-    assert [output["advantage"] for output in outputs] == [0.5, -0.5, 0]
-    assert [output["metrics"][LOST_METRIC] for output in outputs] == [0, 0, 3]
-    assert {text for text in world.heard() if text[0] != "{"} == {"42", "the server says 422"}
+    assert [outcome(output) for output in outputs] == [1, 0, "RolloutLost", "RolloutLost", 0, 1]
+    assert [output["advantage"] for output in outputs] == [0.5, -0.5, 0, 0, -0.5, 0.5]
+    assert [output["metrics"][LOST_METRIC] for output in outputs] == [0, 0, 3, 3, 0, 0]
+    killed = "POST /work brings down or hangs its server, each time."
+    heard = {text for text in world.heard() if text[0] != "{"}
+    assert heard == {"42", "the server says 422", killed}
     assert "server" not in (world.folder / "offered").read_text()
 
 
@@ -135,7 +143,7 @@ async def test_feedback_answers_each_turn(world):
 
     world.break_server("sim", "dies")
     [output] = await run(pooled_env(tools=[], feedback=feedback), world.urls["model"])
-    assert (outcome(output), output["metrics"][LOST_METRIC]) == (1, 1)
+    assert (outcome(output), output["metrics"][LOST_METRIC]) == (1, 0)
 
 
 @on_a_loop
@@ -148,6 +156,39 @@ async def test_a_cancelled_rollout_gives_its_instance_back(world, monkeypatch):
     await eventually(lambda: (pool.status().leases, pool.status().waiters) == (0, 0))
     monkeypatch.undo()
     await Service.close_all()
+
+
+@pytest.mark.parametrize("size", [2])
+@pytest.mark.parametrize("server", ["sim", "rubric"])
+@on_a_loop
+async def test_one_of_two_servers_answers_500(world, server):
+    world.break_server(server, "500")
+    outputs = await run(pooled_env(), world.urls["model"], *[{}] * 8)
+    assert ([outcome(output) for output in outputs], len(world.heard())) == ([1] * 8, 16)
+    assert world.pools[server].status().counts.faults["bad_data"] > 0
+
+
+@on_a_loop
+async def test_an_aborted_generation_is_asked_for_again(world):
+    world.break_server("model", "aborts")
+    [output] = await run(pooled_env(), world.urls["model"])
+    assert (outcome(output), output["metrics"][LOST_METRIC], len(world.heard())) == (1, 0, 3)
+
+
+@pytest.mark.parametrize("how", ["hangs", "is away"])
+@on_a_loop
+async def test_rollouts_wait_for_the_model_and_say_so(world, monkeypatch, caplog, how):
+    monkeypatch.setattr(policy, "_SILENT_SECONDS", 2)
+    async with world.gateway() as gateway:
+        url = world.urls["model"] if how == "hangs" else gateway.url
+    world.break_server("model", "hangs")
+    hasty = pooled_env(reruns=0, model_timeout=0.2, outage_timeout=0)
+    assert outcome(*await run(hasty, url)) == "RolloutLost"
+    waiting = asyncio.ensure_future(run(pooled_env(reruns=0), url))
+    await eventually(lambda: "Waiting for the model 'm'" in caplog.text)
+    next(world.folder.glob("hang-*")).unlink()
+    async with Gateway(world.pools["model"], port=Endpoint.parse(gateway.url).port):
+        assert outcome(*await waiting) == 1
 
 
 def test_the_v1_half_says_which_to_use():

@@ -8,6 +8,10 @@ import multiprocessing
 
 import pytest
 
+from envpool_mgr import Endpoint, Gateway
+from envpool_mgr_adapters._rollouts import policy
+from tests.support import kill
+
 pytest.importorskip("verifiers", minversion="0.4")
 
 import verifiers.v1 as vf
@@ -17,19 +21,19 @@ from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from envpool_mgr_adapters.verifiers import LOST_METRIC, Service
 from envpool_mgr_adapters.verifiers.v1 import PooledTask
-from tests.support.services import eventually, noted, on_a_loop
+from tests.support.services import backend, eventually, in_parallel, noted, on_a_loop, pids
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 PLAIN, POOLED = "plain_doubling", "pooled_doubling"
+HASTY = {"reruns": 0, "outage_timeout": 0}
 
 
-def config_of(taskset, *, mcp=False, tool_timeout=600, reruns=None, **timeout):
+def config_of(taskset, *, mcp=False, tool_timeout=600, own=None, **timeout):
     harness = {"id": "mcp_chat" if mcp or taskset == PLAIN else taskset}
     agent = {"runtime": {"type": "subprocess"}, "timeout": timeout}
     agent["harness"] = {**harness, "tool_timeout": tool_timeout}
-    own = {} if reruns is None else {"reruns": reruns}
-    return resolve_env_config({"taskset": {"id": taskset}, "agent": agent, **own})
+    return resolve_env_config({"taskset": {"id": taskset}, "agent": agent, **(own or {})})
 
 
 def client_of(url):
@@ -80,7 +84,7 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
         episode = await run()
     assert outcome(episode) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
-    assert episode.traces[0].metrics[LOST_METRIC] >= (server == "sim")
+    assert episode.traces[0].metrics[LOST_METRIC] == 0 or how == "hangs"
     assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
@@ -90,9 +94,9 @@ async def test_a_tool_call_that_hangs_is_sent_six_times_only_without_the_adapter
     async with serving(world.urls["model"], PLAIN, tool_timeout=0.5) as run:
         await run()
     assert len(noted(world.folder)) == 6
-    async with serving(world.urls["model"], POOLED, mcp=True, tool_timeout=2, reruns=0) as run:
-        assert outcome(await run()) == "RolloutLost"
-    assert len(noted(world.folder)) == 7
+    async with serving(world.urls["model"], POOLED, mcp=True, tool_timeout=6) as run:
+        assert outcome(await run()) == 1
+    assert len(noted(world.folder)) == 8
 
 
 @pytest.mark.parametrize("mcp", [False, True])
@@ -101,13 +105,17 @@ async def test_the_model_hears_of_its_own_errors_and_of_no_outage(world, mcp):
     async with serving(world.urls["model"], POOLED, mcp=mcp) as run:
         assert outcome(await run(x="many")) == outcome(await run(status=422)) == 0
         world.break_server("sim", "dies")
-        rerun, lost = await run(), await run(do="exit")
-    assert (outcome(rerun), rerun.traces[0].metrics[LOST_METRIC]) == (1, 1)
-    assert (outcome(lost), lost.traces[0].metrics[LOST_METRIC]) == ("RolloutLost", 3)
-    assert not any(lost.traces[0].rewards.values())
+        resumed, killer = await run(), await run(do="exit")
+        losses = [await run(do=how) for how in ("raise", "declare")[mcp:]]
+    assert (outcome(resumed), resumed.traces[0].metrics[LOST_METRIC]) == (1, 0)
+    assert (outcome(killer), killer.traces[0].metrics[LOST_METRIC]) == (0, 0)
+    for lost in losses:
+        assert (outcome(lost), lost.traces[0].metrics[LOST_METRIC]) == ("RolloutLost", 3)
+        assert not any(lost.traces[0].rewards.values())
     answers = [text for text in world.heard() if not text.startswith("{")]
     assert answers[0].startswith("Wrong arguments for double: x: Input should be a valid integer")
-    assert answers[1:] == ["the server says 422", "42"]
+    killed = "failed: POST /work brings down or hangs its server, each time."
+    assert answers[1:] == ["the server says 422", "42", killed]
     offered = (world.folder / "offered").read_text()
     assert ("The number" in offered, "server" in offered) == (True, False)
 
@@ -116,7 +124,7 @@ async def test_the_model_hears_of_its_own_errors_and_of_no_outage(world, mcp):
 @on_a_loop
 async def test_without_a_gateway_a_lost_model_is_a_typed_error(world, how, options):
     world.break_server("model", how)
-    async with serving(world.urls["model"], POOLED, reruns=0, **options) as run:
+    async with serving(world.urls["model"], POOLED, own=HASTY, **options) as run:
         assert outcome(await run()) == "RolloutLost"
 
 
@@ -148,7 +156,7 @@ async def test_feedback_answers_each_turn_on_one_instance(world):
     world.break_server("sim", "dies")
     async with serving(world.urls["model"], POOLED) as run:
         episode = await run(Talk(vf.TaskData()))
-    assert (outcome(episode), episode.traces[0].metrics[LOST_METRIC]) == (1, 1)
+    assert (outcome(episode), episode.traces[0].metrics[LOST_METRIC]) == (1, 0)
 
 
 @on_a_loop
@@ -186,7 +194,71 @@ async def test_several_env_server_workers_share_one_pool(world):
         server.join(60)
     assert [outcome(episode) for episode in episodes] == [1] * 8
     assert len({episode.traces[0].info["worker"] for episode in episodes}) == 2
-    assert sum(episode.traces[0].metrics[LOST_METRIC] for episode in episodes) == 1
+    assert sum(episode.traces[0].metrics[LOST_METRIC] for episode in episodes) == 0
+
+
+@pytest.mark.parametrize("size", [2])
+@pytest.mark.parametrize("server", ["sim", "rubric"])
+@on_a_loop
+async def test_one_of_two_servers_answers_500(world, server):
+    world.break_server(server, "500")
+    async with serving(world.urls["model"], POOLED) as run:
+        episodes = await asyncio.gather(*(run() for _ in range(8)))
+    assert ([outcome(episode) for episode in episodes], len(world.heard())) == ([1] * 8, 16)
+    assert world.pools[server].status().counts.faults["bad_data"] > 0
+
+
+@on_a_loop
+async def test_an_aborted_generation_is_a_loss_and_an_odd_ending_is_none(world):
+    async with serving(world.urls["model"], POOLED) as run:
+        world.break_server("model", "aborts")
+        aborted = await run()
+        (world.folder / f"reason-{pids(world.pools['model'])[0]}").write_text("eos")
+        odd = await run()
+    results = [(outcome(each), each.traces[0].metrics[LOST_METRIC]) for each in (aborted, odd)]
+    assert results == [(1, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("how", ["hangs", "is away"])
+@on_a_loop
+async def test_rollouts_wait_for_the_model_and_say_so(world, monkeypatch, caplog, how):
+    monkeypatch.setattr(policy, "_SILENT_SECONDS", 2)
+    async with world.gateway() as gateway:
+        url = world.urls["model"] if how == "hangs" else gateway.url
+    world.break_server("model", "hangs")
+    async with serving(url, POOLED, own={"reruns": 0}) as run:
+        waiting = asyncio.ensure_future(run())
+        await eventually(lambda: "Waiting for the model 'm'" in caplog.text)
+        next(world.folder.glob("hang-*")).unlink()
+        async with Gateway(world.pools["model"], port=Endpoint.parse(gateway.url).port):
+            assert outcome(await waiting) == 1
+
+
+@on_a_loop
+async def test_kills_under_128_rollouts_change_no_reward_and_add_no_request(world, make_pool):
+    pool = make_pool(backend(world.folder), size=3, capacity=8)
+
+    class Adding(PooledTask[vf.TaskData]):
+        service = Service(pool)
+
+        async def feedback(self, trace, server):
+            job = {"session": trace.id, "add": json.loads(self.data.prompt)["x"], "sleep": 0.01}
+            total = (await server.post("/sandbox", json=job)).json()["total"]
+            return str(total) if trace.num_turns < 3 else None
+
+        @vf.reward
+        async def total(self, trace: vf.Trace) -> float:
+            return float(trace.last_reply)
+
+    async def one(number):
+        if number % 25 == 24 and (slot := pool.status().slots[number % 3]).state == "ready":
+            kill(slot.pid)
+        return outcome(await run(Adding(vf.TaskData()), x=number))
+
+    async with serving(world.urls["model"], POOLED) as run:
+        rewards = await in_parallel(one, total=128, at_once=16)
+    assert (rewards, len(world.heard())) == (list(range(0, 256, 2)), 3 * 128)
+    assert pool.status().counts.resumes["resumed"] > 3
 
 
 def test_the_classic_half_says_which_to_use():

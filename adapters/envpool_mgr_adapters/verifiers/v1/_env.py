@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, ClassVar
 
@@ -14,9 +16,17 @@ from verifiers.v1.mcp import SharedToolServer, serve_shared
 from verifiers.v1.runtimes import runtime_is_local
 
 from envpool_mgr_adapters._rollouts import LOST_METRIC, Hold, Lost, Service, as_service
-from envpool_mgr_adapters.verifiers._functions import Tool, tools_by_name, wanted_by
+from envpool_mgr_adapters._rollouts.functions import wanted_by
+from envpool_mgr_adapters._rollouts.policy import OUTAGE_TIMEOUT
+from envpool_mgr_adapters.verifiers._functions import Tool, tools_by_name
 from envpool_mgr_adapters.verifiers.v1._harness import PooledHarness
-from envpool_mgr_adapters.verifiers.v1._rollout import STOP_CONDITION, Rollout, RolloutLost, running
+from envpool_mgr_adapters.verifiers.v1._rollout import (
+    ABORTED,
+    STOP_CONDITION,
+    Rollout,
+    RolloutLost,
+    running,
+)
 
 logger = logging.getLogger("envpool_mgr.verifiers")
 
@@ -27,12 +37,15 @@ Watcher = Callable[[Trace], None]
 
 # A tool ends by this share of the harness's `tool_timeout`, after which MCP would send it again.
 _TOOL_SHARE = 0.8
+_OUTAGE_PAUSE = 5.0
 
 
 class PooledEnvConfig(vf.EnvConfig):
     agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig())
     reruns: int = pydantic.Field(2, ge=0)
     """How often a lost rollout is run again."""
+    outage_timeout: float = pydantic.Field(OUTAGE_TIMEOUT, ge=0)
+    """How long a rollout waits for a model that is away."""
 
 
 class PooledEnv(vf.Env[PooledEnvConfig]):
@@ -67,6 +80,7 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
         on_discard: Watcher | None = None,
     ) -> Episode:
         losses: list[vf.Error] = []
+        reruns, patient_until = self.config.reruns, None
         while True:
             service = getattr(task, "service", None)
             async with Hold(service and as_service(service)) as hold:
@@ -75,7 +89,13 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
             if why is None:
                 break
             losses.append(vf.Error(type=RolloutLost.__name__, message=why))
-            is_last = not await hold.is_worth_a_rerun() or len(losses) > self.config.reruns
+            if hold.loss is None and _model_status(episode) in (429, 503):
+                # Another harness has given up on the model, and can only start again.
+                patient_until = patient_until or time.monotonic() + self.config.outage_timeout
+                if time.monotonic() < patient_until:
+                    reruns += 1
+                    await asyncio.sleep(_OUTAGE_PAUSE)
+            is_last = not await hold.is_worth_a_rerun() or len(losses) > reruns
             then = "It ends with an error" if is_last else "It is run again"
             logger.warning("A rollout of task %s was lost. %s. Cause: %s", task.data.idx, then, why)
             if is_last:
@@ -140,7 +160,12 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
                 hold.finish_within(limit)
             scoring_limit = agent.timeout.scoring or own.scoring
             running[trace.id] = Rollout(
-                trace, hold, _tools_of(type(task)), tool_limit, scoring_limit
+                trace,
+                hold,
+                _tools_of(type(task)),
+                tool_limit,
+                scoring_limit,
+                self.config.outage_timeout,
             )
             if on_trace is not None:
                 on_trace(trace)
@@ -154,7 +179,8 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
             episode = await super().run_episode(task, ctx, on_trace=begin, on_discard=on_discard)
         finally:
             for trace in traces:
-                del running[trace.id]
+                if running.pop(trace.id).was_aborted:
+                    hold.loss = hold.loss or ABORTED
         if traces and not episode.traces:  # the episode's own time-out leaves it out
             episode.traces.append(traces[-1])
         return episode
@@ -174,13 +200,17 @@ def _outage_in(episode: Episode) -> str | None:
     for trace in episode.traces:
         if trace.is_timeout:
             return f"verifiers stopped it with {trace.stop_condition}."
-        if not trace.ok and (error := trace.last_error) is not None:
-            if error.type == RolloutLost.__name__:
-                return error.message
-            status = error.status_code or 0
-            if error.type == vf.ProviderError.__name__ and (status >= 500 or status == 429):
-                return f"The model failed with status {status}: {error.message}"
-    return None
+        if not trace.ok and (error := trace.last_error) and error.type == RolloutLost.__name__:
+            return error.message
+    status = _model_status(episode)
+    return f"The model failed with status {status}." if status >= 500 or status == 429 else None
+
+
+def _model_status(episode: Episode) -> int:
+    """Of the request to the model that has ended it, or 0."""
+    errors = (trace.last_error for trace in episode.traces if not trace.ok)
+    theirs = (error for error in errors if error and error.type == vf.ProviderError.__name__)
+    return next((error.status_code or 0 for error in theirs), 0)
 
 
 def _void(episode: Episode, why: str) -> None:

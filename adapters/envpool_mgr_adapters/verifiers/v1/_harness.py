@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from typing import Any
 
@@ -12,13 +11,19 @@ import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
 
-from envpool_mgr_adapters.verifiers.v1._rollout import Rollout, RolloutLost, rollout_of
+from envpool_mgr_adapters._rollouts.policy import (
+    ABORT_REASONS,
+    MODEL_TIMEOUT,
+    ModelFailed,
+    ask_model,
+)
+from envpool_mgr_adapters.verifiers.v1._rollout import ABORTED, Rollout, RolloutLost, rollout_of
 
-_MODEL_ATTEMPTS = 3
+_USUAL_REASONS = ("stop", "length", "tool_calls")
 
 
 class PooledHarnessConfig(vf.HarnessConfig):
-    model_timeout: float = pydantic.Field(1800.0, gt=0)
+    model_timeout: float = pydantic.Field(MODEL_TIMEOUT, gt=0)
     """Seconds for one answer of the model."""
 
 
@@ -57,9 +62,9 @@ class PooledHarness(vf.Harness[PooledHarnessConfig]):
             ]
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}"},
-            timeout=aiohttp.ClientTimeout(total=self.config.model_timeout),
+            timeout=aiohttp.ClientTimeout(),
         ) as session:
-            while message := await self._ask(session, endpoint, request, trace):
+            while message := await self._ask(session, endpoint, request, rollout):
                 messages.append({key: value for key, value in message.items() if value is not None})
                 if not message.get("tool_calls"):
                     break
@@ -79,25 +84,38 @@ class PooledHarness(vf.Harness[PooledHarnessConfig]):
         session: aiohttp.ClientSession,
         endpoint: str,
         request: dict[str, Any],
-        trace: vf.Trace[Any, Any, Any],
+        rollout: Rollout,
     ) -> dict[str, Any] | None:
         """The model's message, or None if the rollout has reached a limit or a stop."""
-        for attempt in range(_MODEL_ATTEMPTS):
-            await asyncio.sleep(attempt / 2)
+
+        async def attempt() -> Any:
             try:
                 async with session.post(f"{endpoint}/chat/completions", json=request) as response:
                     status, text = response.status, await response.text()
-            except (TimeoutError, aiohttp.ClientError) as error:
+            except aiohttp.ClientError as error:  # this is verifiers' own relay
                 raise RolloutLost(f"The model did not answer: {error!r}") from None
             if status == 200:
-                message: dict[str, Any] = json.loads(text)["choices"][0]["message"]
-                return message
+                return json.loads(text)["choices"][0]
             is_too_long = any(marker in text.casefold() for marker in CONTEXT_OVERFLOW_MARKERS)
-            if trace.stop_condition is not None or (status in (400, 413) and is_too_long):
+            if rollout.trace.stop_condition is not None or (status in (400, 413) and is_too_long):
                 return None
             if status < 500 and status != 429:
-                break
-        raise vf.ProviderError(text, status_code=status)
+                raise vf.ProviderError(text, status_code=status)
+            raise ModelFailed(f"status {status}: {text[:300]}", is_away=status in (429, 503))
+
+        limits = {"timeout": self.config.model_timeout, "outage_timeout": rollout.outage_timeout}
+        try:
+            choice = await ask_model(attempt, request["model"], **limits)
+        except ModelFailed as failure:
+            rollout.hold.lose(why := f"The model failed: {failure}")
+            raise RolloutLost(why) from None
+        if choice is None:
+            return None
+        rollout.odd_endings += choice.get("finish_reason") not in (*_USUAL_REASONS, *ABORT_REASONS)
+        if rollout.was_aborted:  # it is in the trace by now, so it is too late to ask again
+            raise RolloutLost(ABORTED)
+        message: dict[str, Any] = choice["message"]
+        return message
 
 
 async def _answer(rollout: Rollout, call: dict[str, Any]) -> dict[str, Any]:

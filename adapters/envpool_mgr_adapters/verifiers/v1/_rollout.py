@@ -10,13 +10,14 @@ import pydantic_core
 import verifiers.v1 as vf
 
 from envpool_mgr import ConfigError
-from envpool_mgr_adapters._rollouts import Hold, Lost
+from envpool_mgr_adapters._rollouts import DeclaredLoss, Hold, Lost
 from envpool_mgr_adapters.verifiers._functions import Tool
 
 STOP_CONDITION = "envpool_lost"
+ABORTED = "The model's generation was aborted."
 
 
-class RolloutLost(vf.RolloutError):
+class RolloutLost(vf.RolloutError, DeclaredLoss):
     """A server, or the time, ran out under the rollout. It has no reward."""
 
 
@@ -28,6 +29,15 @@ class Rollout:
     # Seconds that a tool may take, and that verifiers allows for scoring.
     tool_limit: float
     scoring_limit: float | None
+    outage_timeout: float
+    # How many of the model's answers have ended for a reason that is odd, but no abort.
+    odd_endings: int = 0
+
+    @property
+    def was_aborted(self) -> bool:
+        """verifiers records every finish reason that it does not know as None."""
+        answered = (call for call in self.trace.calls if call.node is not None and not call.error)
+        return sum(call.finish_reason is None for call in answered) > self.odd_endings
 
     async def call_tool(self, name: str, arguments: Any) -> tuple[str, bool]:
         """The text for the model, and whether it is an error. Raises `RolloutLost`."""

@@ -11,7 +11,8 @@ from verifiers.v1.task import ConfigT, DataT
 
 from envpool_mgr import Pool
 from envpool_mgr_adapters._rollouts import Lost, Service, as_service
-from envpool_mgr_adapters.verifiers._functions import disguise, finite, score, wanted_by
+from envpool_mgr_adapters._rollouts.functions import finite, score, wanted_by
+from envpool_mgr_adapters.verifiers._functions import disguise
 from envpool_mgr_adapters.verifiers.v1._rollout import RolloutLost, rollout_of, running
 
 
@@ -57,7 +58,7 @@ def pooled_reward(
             try:
                 if rollout is not None and rollout.hold.service is pooled and pooled.sticky:
                     # It might wait for ever for an instance, while rollouts hold them all.
-                    return finite(bound, await rollout.hold.call(bound, arguments))
+                    return finite(bound, await rollout.hold.call(bound, arguments, is_scoring=True))
                 limit = rollout.scoring_limit if rollout else None
                 return await score(pooled, bound, arguments, limit)
             except Lost as lost:

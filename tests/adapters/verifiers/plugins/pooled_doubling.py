@@ -5,7 +5,13 @@ import os
 import verifiers.v1 as vf
 
 from envpool_mgr_adapters.verifiers import Server, Service
-from envpool_mgr_adapters.verifiers.v1 import PooledEnv, PooledHarness, PooledTask, pooled_reward
+from envpool_mgr_adapters.verifiers.v1 import (
+    PooledEnv,
+    PooledHarness,
+    PooledTask,
+    RolloutLost,
+    pooled_reward,
+)
 
 __all__ = ["Pooled", "PooledEnv", "PooledHarness"]
 
@@ -17,6 +23,10 @@ async def double(server: Server, x: int, status: int = 200, do: str = "", until:
         server: Not for the model.
         x: The number.
     """
+    if do == "raise":
+        raise RolloutLost("the disk is full")
+    if do == "declare":
+        return server.fail("the disk is full")
     job = {"x": x, "id": "tool", "status": status, "do": do, "until": until}
     try:
         reply = await server.post("/work", json=job)
