@@ -23,7 +23,7 @@ class Ledger:
     """No request takes longer with a longer queue, and no plain one in a larger pool."""
 
     def __init__(self, rules: Rules, slots: list[Slot], agenda: Agenda) -> None:
-        self._capacity = rules.capacity
+        self._capacity, self._is_attached = rules.capacity, rules.attached
         self._slots = slots
         self._max_retries = max(LEAST_RETRIES, int(RETRY_SHARE * rules.size * rules.capacity))
         self._agenda = agenda
@@ -189,7 +189,10 @@ class Ledger:
         # One of the calls that have lost two instances may be the cause. Apart, it loses the
         # third alone.
         taken = self._last_chances.values() if ticket in self._apart else ()
-        return self._least_loaded((willing - self._on_trial.keys() or willing) - set(taken))
+        proven = willing - self._on_trial.keys() or willing
+        # Rather than wait for leases that may be held for long, it tries a server of our own.
+        idle = {slot for slot in willing if not (slot.leases or self._is_attached)}
+        return self._least_loaded(proven - set(taken)) or self._least_loaded(idle)
 
     @property
     def _holds_trials(self) -> bool:

@@ -52,7 +52,9 @@ class Generator(MaskLost, SkyRLGymGenerator):
 
 
 skyrl_gym.register("two_turns", entry_point=TwoTurns)
-config = GeneratorConfig(max_turns=2, step_wise_trajectories=sys.argv[2] == "True")
+config = GeneratorConfig(
+    max_turns=2, max_input_length=999, step_wise_trajectories=sys.argv[2] == "True"
+)
 config.sampling_params.logprobs = None
 with Pool(services.backend(sys.argv[1]), capacity=8, log_dir=sys.argv[1]) as pool:
     for kind in (SkyRLGymGenerator, Generator):

@@ -93,12 +93,16 @@ def sandbox_on(pool):
 
 
 def test_tools_resume_and_a_lost_row_is_out_of_the_baseline(make_pool, tmp_path):
-    pool, victims = make_pool(services.backend(tmp_path), size=3, capacity=4), iter([0])
+    pool, once = make_pool(services.backend(tmp_path), size=3, capacity=4), iter([kill])
     calls = [{"number": 1}, {"number": 5}, {"number": 3, "do": "outage"}, {"number": 3}]
+
+    def busiest():
+        return max(pool.status().slots, key=lambda slot: len(slot.holders))
+
     trainer = train(
         tmp_path,
         calls,
-        between=lambda: [kill(services.pids(pool)[slot]) for slot in victims],
+        between=lambda: [harm(busiest().pid) for harm in once],
         environment_factory=sandbox_on(pool),
         reward_funcs=constant,
     )

@@ -48,6 +48,14 @@ def test_it_comes_back_through_one_call_at_a_time():
     assert [(g.slot, g.is_trial) for g in bench.all(commands.Grant)[5:]] == [(0, False)] * 3
 
 
+def test_a_retry_does_not_wait_beside_a_restarted_server_that_is_on_trial():
+    bench = Bench()
+    bench.lease(preference=Preference(prefer=bench.slots[1].instance))
+    accuse(bench, 0)
+    bench.lease(preference=Preference(avoid=((0, 1),)))
+    assert [grant.slot for grant in bench.all(commands.Grant)] == [1, 0]
+
+
 def test_the_pause_grows_with_each_failed_trial_up_to_a_limit():
     bench, pauses = Bench(), []
     for _ in range(12):

@@ -182,6 +182,17 @@ async def policy(request):
     )
 
 
+async def tokens(request):
+    """vLLM's route for trainers."""
+    await begin(request, {})
+    if is_aborted := "is_aborted" in request:
+        (folder / f"fail-{PID}").unlink()
+    logprobs = {"content": [{"token": "token_id:40", "logprob": -1.0}]}
+    why = "abort" if is_aborted else "stop"
+    choices = [{"token_ids": [40], "logprobs": logprobs, "finish_reason": why}]
+    return web.json_response({"request_id": "1", "choices": choices})
+
+
 async def echo(request):
     seen = {"target": request.raw_path, "headers": dict(request.headers), "pid": PID}
     seen |= {"method": request.method, "size": len(await request.read())}
@@ -207,6 +218,7 @@ async def main():
         app.router.add_post(f"/{route}", update)
     app.router.add_post("/v1/unload_lora_adapter", update)
     app.router.add_post("/sandbox", sandbox)
+    app.router.add_post("/policy/inference/v1/generate", tokens)
     app.router.add_get("/current", current)
     app.router.add_route("*", r"/{path:[\s\S]*}", echo)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)

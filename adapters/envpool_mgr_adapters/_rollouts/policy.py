@@ -21,7 +21,6 @@ logger = logging.getLogger("envpool_mgr.rollouts")
 MODEL_TIMEOUT = 1200.0
 # As long as a rollout waits for an instance of a pool.
 OUTAGE_TIMEOUT = 600.0
-ABORT_REASONS = ("abort", "aborted", "error")
 _SILENT_SECONDS = 30.0
 _TRIES = 3
 

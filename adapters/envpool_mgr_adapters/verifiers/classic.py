@@ -26,6 +26,7 @@ from envpool_mgr_adapters.verifiers._versions import require
 
 require("classic")
 
+import pydantic
 import verifiers
 
 from envpool_mgr_adapters.verifiers import _functions
@@ -37,6 +38,7 @@ logger = logging.getLogger("envpool_mgr.verifiers")
 vf: Any = verifiers  # the types that are checked are those of the newest version
 State = dict[str, Any]
 
+_ABORTS = ("abort", "aborted", "error")
 _GROUP_ARGUMENTS = {"states", "prompts", "completions", "answers", "tasks", "infos"}
 _hold: contextvars.ContextVar[Hold] = contextvars.ContextVar("hold")
 _state: contextvars.ContextVar[State] = contextvars.ContextVar("state")
@@ -123,7 +125,7 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
             except vf.ModelError as error:
                 cause, status = error.__cause__, getattr(error.__cause__, "status_code", 0)
                 is_away = cause is not None and (is_connection_error(cause) or status in (429, 503))
-                if cause and (is_away or status >= 500 or isinstance(cause, policy.ModelFailed)):
+                if cause and (is_away or status >= 500 or _tells_of_abort(cause)):
                     raise policy.ModelFailed(describe_error(cause), is_away=is_away) from None
                 raise
 
@@ -232,6 +234,12 @@ def _outage_in(state: State) -> str | None:
     return str(error) if isinstance(error := state.get("error"), RolloutLost) else None
 
 
+def _tells_of_abort(error: BaseException) -> bool:
+    if isinstance(error, pydantic.ValidationError):  # the chat client refuses such a reply
+        return any(each["input"] in _ABORTS for each in error.errors())
+    return isinstance(error, policy.ModelFailed)
+
+
 def _minding_aborts(client: Any) -> Any:
     """A copy that sees each finish reason, before verifiers drops those that it does not know."""
     minding = copy.copy(client)
@@ -240,7 +248,7 @@ def _minding_aborts(client: Any) -> Any:
         choices = getattr(response, "choices", None) or ()
         reasons = [getattr(choice, "finish_reason", None) for choice in choices]
         reasons += [response.get("finish_reason")] if isinstance(response, dict) else []
-        if any(reason in policy.ABORT_REASONS for reason in reasons):
+        if any(reason in _ABORTS for reason in reasons):
             raise policy.ModelFailed("its generation was aborted", is_away=False)
         await client.raise_from_native_response(response)
 

@@ -10,7 +10,7 @@ import pytest
 
 from envpool_mgr import Endpoint, Gateway
 from envpool_mgr_adapters._rollouts import policy
-from tests.support import kill
+from tests.support import kill, language_model
 
 pytest.importorskip("verifiers", minversion="0.4")
 
@@ -41,10 +41,10 @@ def client_of(url):
 
 
 @contextlib.asynccontextmanager
-async def serving(url, taskset, **options):
+async def serving(url, taskset, client=None, **options):
     """Gives a function that runs one episode."""
     env = load_environment(config_of(taskset, **options))
-    context, [task] = vf.ModelContext("m", client_of(url)), env.taskset
+    context, [task] = vf.ModelContext("m", client or client_of(url)), env.taskset
 
     def run(task=task, **arguments):
         return env.run_episode(task.with_data(prompt=json.dumps({"x": 21, **arguments})), context)
@@ -209,14 +209,32 @@ async def test_one_of_two_servers_answers_500(world, server):
 
 
 @on_a_loop
-async def test_an_aborted_generation_is_a_loss_and_an_odd_ending_is_none(world):
+async def test_an_aborted_generation_is_asked_for_again_and_an_odd_ending_is_scored(world):
     async with serving(world.urls["model"], POOLED) as run:
         world.break_server("model", "aborts")
         aborted = await run()
-        (world.folder / f"reason-{pids(world.pools['model'])[0]}").write_text("eos")
+        (world.folder / f"reason-{pids(world.pools['model'])[0]}").write_text("content_filter")
         odd = await run()
     results = [(outcome(each), each.traces[0].metrics[LOST_METRIC]) for each in (aborted, odd)]
-    assert results == [(1, 1), (1, 0)]
+    assert results == [(1, 0), (1, 0)]
+    assert len(world.heard()) == 5
+
+
+@on_a_loop
+async def test_with_the_training_client_an_aborted_generation_is_a_loss(world):
+    class Speaking(PooledTask[vf.TaskData]):
+        @vf.reward
+        async def one(self, trace: vf.Trace) -> float:
+            return 1.0
+
+    language_model.tokenizer().save_pretrained(folder := str(world.folder / "tokenizer"))
+    url = f"{world.urls['model']}/policy/v1"
+    client = vf.TrainClientConfig(base_url=url, api_key_var="NO_KEY", renderer_model_name=folder)
+    world.break_server("model", "aborts")
+    async with serving(url, POOLED, client) as run:
+        episode = await run(Speaking(vf.TaskData()))
+    assert (outcome(episode), episode.traces[0].metrics[LOST_METRIC]) == (1, 1)
+    assert "aborted" in episode.errors[0].message
 
 
 @pytest.mark.parametrize("how", ["hangs", "is away"])

@@ -166,6 +166,7 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
                 tool_limit,
                 scoring_limit,
                 self.config.outage_timeout,
+                is_training=isinstance(ctx.client, vf.TrainClientConfig),
             )
             if on_trace is not None:
                 on_trace(trace)

@@ -12,14 +12,11 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
 
 from envpool_mgr_adapters._rollouts.policy import (
-    ABORT_REASONS,
     MODEL_TIMEOUT,
     ModelFailed,
     ask_model,
 )
 from envpool_mgr_adapters.verifiers.v1._rollout import ABORTED, Rollout, RolloutLost, rollout_of
-
-_USUAL_REASONS = ("stop", "length", "tool_calls")
 
 
 class PooledHarnessConfig(vf.HarnessConfig):
@@ -111,7 +108,6 @@ class PooledHarness(vf.Harness[PooledHarnessConfig]):
             raise RolloutLost(why) from None
         if choice is None:
             return None
-        rollout.odd_endings += choice.get("finish_reason") not in (*_USUAL_REASONS, *ABORT_REASONS)
         if rollout.was_aborted:  # it is in the trace by now, so it is too late to ask again
             raise RolloutLost(ABORTED)
         message: dict[str, Any] = choice["message"]

@@ -30,14 +30,13 @@ class Rollout:
     tool_limit: float
     scoring_limit: float | None
     outage_timeout: float
-    # How many of the model's answers have ended for a reason that is odd, but no abort.
-    odd_endings: int = 0
+    is_training: bool
 
     @property
     def was_aborted(self) -> bool:
-        """verifiers records every finish reason that it does not know as None."""
+        """The training client records an abort as no reason. The other makes it a status 502."""
         answered = (call for call in self.trace.calls if call.node is not None and not call.error)
-        return sum(call.finish_reason is None for call in answered) > self.odd_endings
+        return self.is_training and any(call.finish_reason is None for call in answered)
 
     async def call_tool(self, name: str, arguments: Any) -> tuple[str, bool]:
         """The text for the model, and whether it is an error. Raises `RolloutLost`."""
