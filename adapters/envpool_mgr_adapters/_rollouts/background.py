@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import functools
 import os
+import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -18,33 +18,42 @@ T = TypeVar("T")
 _EXIT_SECONDS = 10.0
 
 
+class _Loop:
+    """One for each process. The first callers may come from many threads at once."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.started: tuple[LoopThread, asyncio.AbstractEventLoop] | None = None
+
+
+_loops: dict[int, _Loop] = {}
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
-    return _thread_of(os.getpid()).run(work)
+    return _started()[0].run(work)
 
 
 async def run_from_loop(work: Coroutine[Any, Any, T]) -> T:
     """As `run`, for a caller on a loop of its own."""
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _loop_of(os.getpid())))
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _started()[1]))
 
 
-@functools.cache
-def _thread_of(pid: int) -> LoopThread:
-    thread = LoopThread()
-
-    @atexit.register
-    def close_services() -> None:
-        if os.getpid() == pid:  # a fork inherits this, but not the thread
-            thread.run(asyncio.wait_for(Service.close_all(), _EXIT_SECONDS))
-
-    return thread
+def _started() -> tuple[LoopThread, asyncio.AbstractEventLoop]:
+    own = _loops.setdefault(pid := os.getpid(), _Loop())
+    with own.lock:
+        if own.started is None:
+            own.started = (thread := LoopThread()), thread.run(_running_loop())
+            atexit.register(_close_services, pid)
+        return own.started
 
 
-@functools.cache
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    async def running_loop() -> asyncio.AbstractEventLoop:
-        return asyncio.get_running_loop()
+async def _running_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.get_running_loop()
 
-    return run(running_loop())
+
+def _close_services(pid: int) -> None:
+    if os.getpid() == pid:  # a fork inherits this, but not the thread
+        run(asyncio.wait_for(Service.close_all(), _EXIT_SECONDS))
 
 
 class Episode:
