@@ -13,7 +13,8 @@ CLASSIC := $(VENV)/classic-verifiers
 # OpenEnv's pins clash with verifiers'. Of SkyRL, only the generator can run without a GPU.
 OPENENV := $(VENV)/openenv
 SKYRL := $(VENV)/skyrl
-# The gateway is measured beside this.
+# The peers of the benchmarks.
+PUFFER := $(VENV)/puffer
 ROUTER := $(VENV)/router/bin/vllm-router
 # Files go to the workers in their own order, which has the slowest first.
 PYTEST := -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder
@@ -64,9 +65,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(PUFFER)/.done system-packages
 	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.uneven --puffer $(PUFFER)/bin/python
 	$(BIN)/python -m benchmarks.headline --chart docs/headline.png
 
 soak: $(VENV)/.dev
@@ -115,6 +117,11 @@ $(OPENENV)/.done: | $(BIN)/python
 
 $(SKYRL): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
+
+$(PUFFER)/.done:
+	$(PYTHON) -m venv $(PUFFER)
+	$(PUFFER)/bin/python $(INSTALL) pufferlib==2.0.2
+	touch $@
 
 $(ROUTER):
 	$(PYTHON) -m venv $(VENV)/router

@@ -1,5 +1,6 @@
 """Envs that do no work of their own, so that a benchmark measures what carries them."""
 
+import random
 import time
 
 import gymnasium as gym
@@ -36,6 +37,20 @@ class Workload(gym.Env):
             time.sleep(self.seconds)
         info = {"frame": self.steps, "speed": 1.5, "collided": False} if self.has_info else {}
         return self.observation, 1.0, False, self.steps >= EPISODE_STEPS, info
+
+
+class Uneven(Workload):
+    """A step takes 10 ms times lognormal(0, 0.5), a reset 0.5 s, and an episode 50 to 150 steps."""
+
+    def reset(self, *, seed=None, options=None):
+        time.sleep(0.5)
+        self.left = random.randint(50, 150)
+        return self.observation, {}
+
+    def step(self, action):
+        time.sleep(0.01 * random.lognormvariate(0, 0.5))
+        self.left -= 1
+        return self.observation, 1.0, False, not self.left, {}
 
 
 class Hanging(Workload):

@@ -19,6 +19,7 @@ from envpool_mgr._env.process.portable import dump_error, load_error
 from envpool_mgr._env.spec.building import Deadlines, current_deadlines
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
+from envpool_mgr._env.together import run_ahead
 from envpool_mgr._errors import describe_error
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
@@ -71,6 +72,7 @@ __all__ = [
     "pickled",
     "read_pool",
     "resolve",
+    "run_ahead",
     "seconds",
     "this_machine",
 ]

@@ -191,8 +191,8 @@ class Ledger:
         taken = self._last_chances.values() if ticket in self._apart else ()
         proven = willing - self._on_trial.keys() or willing
         # Rather than wait for leases that may be held for long, it tries a server of our own.
-        idle = {slot for slot in willing if not (slot.leases or self._is_attached)}
-        return self._least_loaded(proven - set(taken)) or self._least_loaded(idle)
+        unused = {slot for slot in willing if not (slot.leases or self._is_attached)}
+        return self._least_loaded(proven - set(taken)) or self._least_loaded(unused)
 
     @property
     def _holds_trials(self) -> bool:

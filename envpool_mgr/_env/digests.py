@@ -28,8 +28,8 @@ class Digester:
             info = info["infos"]
         if self._key is not None:
             observation, reward = self._key(observation, info), None
-        reward = reward if type(reward) is float else _digest(reward)
-        return _digest(observation), reward, bool(terminated), bool(truncated)
+        reward = reward if type(reward) is float else digest_of(reward)
+        return digest_of(observation), reward, bool(terminated), bool(truncated)
 
     def difference(self, first: Digest, step: Step) -> str | None:
         """The first part in which the step differs, if it does."""
@@ -40,18 +40,18 @@ class Digester:
         return None
 
 
-def _digest(value: Any) -> Any:
+def digest_of(value: Any) -> Any:
     """Containers keep their form, so that a difference can be named."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return hashed(value.data if value.flags.c_contiguous else value.tobytes())
     if isinstance(value, numbers.Number | np.bool_ | None):
         return value if value == value else "NaN"
     if isinstance(value, Mapping):
-        return {key: _digest(item) for key, item in value.items()}
+        return {key: digest_of(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return tuple(map(_digest, value))
+        return tuple(map(digest_of, value))
     if hasattr(value, "detach"):  # a tensor's pickle has its address in it
-        return _digest(value.detach().cpu().numpy())
+        return digest_of(value.detach().cpu().numpy())
     return hashed(dumps(value))
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import heapq
 import itertools
+import math
 import os
 import select
 import threading
@@ -65,13 +66,23 @@ class Driver(Generic[T]):
     def finish(self) -> dict[int, T]:
         """Blocks until all have ended. Returns the results, or raises the lowest key's error."""
         while self._suspended:
-            for turn in self._due():
-                if turn in self._suspended:
-                    self._advance(self._unwatch(turn))
-        errors, self._errors = self._errors, {}
-        if errors:
-            raise errors.pop(min(errors))
+            self._turn(LONGEST_SLEEP)
+        self._raise_first()
         return self._results
+
+    def run(self, results: int, seconds: float = math.inf) -> None:
+        """Advances all that can, and goes on until so many results are in. It raises at once."""
+        deadline = _clock.now() + seconds
+        while self._suspended and not self._errors:
+            left = deadline - _clock.now() if len(self._results) < results else 0.0
+            self._turn(min(max(left, 0.0), LONGEST_SLEEP))
+            if len(self._results) >= results or _clock.now() >= deadline:
+                break
+        self._raise_first()
+
+    def take(self, number: int) -> dict[int, T]:
+        """The results that came first."""
+        return {key: self._results.pop(key) for key in list(self._results)[:number]}
 
     def close(self) -> None:
         """Gives up what is unfinished, as after Ctrl-C."""
@@ -80,6 +91,16 @@ class Driver(Generic[T]):
         while self._unfinished:
             self._unfinished.popitem()[1].close()
         self._alarm = None
+
+    def _turn(self, longest: float) -> None:
+        for turn in self._due(longest):
+            if turn in self._suspended:
+                self._advance(self._unwatch(turn))
+
+    def _raise_first(self) -> None:
+        errors, self._errors = self._errors, {}
+        if errors:
+            raise errors.pop(min(errors))
 
     def _advance(self, key: int) -> None:
         try:
@@ -113,12 +134,12 @@ class Driver(Generic[T]):
                 self._poll.unregister(file)
         return key
 
-    def _due(self) -> list[int]:
+    def _due(self, longest: float) -> list[int]:
         alarm, deadlines, due = self._alarm, self._deadlines, []
         assert alarm is not None
         if (interrupted := _interrupted.get()) is not None and interrupted.is_set:
             raise KeyboardInterrupt
-        left = min(max(deadlines[0][0] - _clock.now(), 0.0), LONGEST_SLEEP)
+        left = min(max(deadlines[0][0] - _clock.now(), 0.0), longest)
         for file, _ in self._poll.poll(left * 1000):
             if file == alarm.file:
                 os.eventfd_read(file)
@@ -138,6 +159,17 @@ def drive(works: Iterable[Work[T]]) -> list[T]:
             driver.start(key, work)
         results = driver.finish()
     return [results[key] for key in range(len(results))]
+
+
+def drive_beside(work: Work[None], stop: Signal[None]) -> None:
+    """Runs `work` in a thread of its own, which gives it up soon after `stop` is set."""
+
+    def run() -> None:
+        _interrupted.set(stop)
+        with contextlib.suppress(KeyboardInterrupt):
+            drive([work])
+
+    threading.Thread(target=run, name="envpool-standby", daemon=True).start()
 
 
 def in_threads(call: Callable[[int], T], indices: Sequence[int]) -> list[T]:

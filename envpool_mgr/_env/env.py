@@ -16,6 +16,7 @@ from envpool_mgr._env.host import Host
 from envpool_mgr._env.process.worker import FILES_PER_PROCESS
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
+from envpool_mgr._env.standby import Standby, Standbys
 from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._forks import after_fork
 from envpool_mgr._pickling import pickled
@@ -73,6 +74,8 @@ class ResilientEnv(gym.Env[Any, Any]):
         recycle_memory: Likewise, once its process tree holds so many bytes.
         warm_spares: How many processes stand by, with their imports done, to replace the env's.
             Default 1. A process's wrappers with the same factory share them.
+        standby: How many further envs are kept built and reset, to be swapped in when an episode
+            ends or faults. Every reset then gets a seed.
         name: Without a pool, the name in messages and metrics. Default `"env"`.
         log_dir: Without a pool, where to keep an incident journal.
 
@@ -183,10 +186,13 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     # A group builds on the rest, and drives the coroutines of all its envs at once.
 
-    def _set_up(self, plan: EnvPlan, has_siblings: bool) -> None:
+    def _set_up(self, plan: EnvPlan, has_siblings: bool, standbys: Standbys | None = None) -> None:
         self._plan, self._has_siblings = plan, has_siblings
         host = Host(plan, has_siblings=has_siblings)
         self._failover, self._reporter = Failover(plan, host), host.reporter
+        self._standbys = standbys or (_standbys_of(plan, host) if plan.standby else None)
+        if self._standbys is not None:
+            self._failover.join(self._standbys)
         self._guard, guard = self._failover.guard, weakref.ref(self._failover.guard)
         self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
         self._finalizer = weakref.finalize(self, self._failover.drop)
@@ -245,12 +251,22 @@ class ResilientEnv(gym.Env[Any, Any]):
         self._failover.inherit(parents)
 
 
+def _standbys_of(plan: EnvPlan, owner: Host) -> Standbys:
+    def make() -> Standby:
+        host = Host(own := plan.for_standby(), has_siblings=True)
+        if plan.pool is None:  # or its faults would be on no page
+            host.reporter.tally.counts.faults = owner.reporter.tally.counts.faults
+        return Standby(Failover(own, host), host)
+
+    return Standbys(plan.standby, make)
+
+
 def check_open_files(error: BaseException, plan: EnvPlan, num_envs: int) -> None:
     """Raises a clearer error if this one says that we have run out of file descriptors."""
     is_ours = plan.isolation == "process" and error.__cause__ is None  # and not the env's own
     if is_ours and isinstance(error, OSError) and error.errno == errno.EMFILE:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = FILES_PER_PROCESS * (num_envs + plan.warm_spares + 1)
+        needed = FILES_PER_PROCESS * (num_envs + plan.standby + plan.warm_spares + 1)
         raise ConfigError(
             f"This process may have {limit} open files, and {num_envs} envs need about {needed} "
             f"beside its others. Raise the limit, as with `ulimit -n {limit + needed}`."

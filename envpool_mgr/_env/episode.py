@@ -89,6 +89,11 @@ class Episode:
         self._reset_budget.check(name, last)
 
 
+def derived_seed(root: int, key: tuple[int, ...]) -> int:
+    sequence = np.random.SeedSequence(root, spawn_key=key)
+    return int(sequence.generate_state(1)[0]) >> 1  # simulators take 31 bits
+
+
 class Seeds:
     """Seeds for replacement envs, which follow from the last seed that the caller gave."""
 
@@ -104,10 +109,7 @@ class Seeds:
 
     def derive(self, attempt: int) -> int | None:
         """A seed for this reset, or None if the run is unseeded."""
-        if self._root is None:
-            return None
-        sequence = np.random.SeedSequence(self._root, spawn_key=(self._resets, attempt))
-        return int(sequence.generate_state(1)[0]) >> 1  # simulators take 31 bits
+        return None if self._root is None else derived_seed(self._root, (self._resets, attempt))
 
     def rng(self) -> random.Random:
         """For choices of our own that show in a run, such as when an env is recycled."""

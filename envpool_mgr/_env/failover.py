@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import reprlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from envpool_mgr._env.digests import digest_of
 from envpool_mgr._env.episode import snapshot
 from envpool_mgr._env.faults import Faulted, Raised, Step, Symptom, spaces_changed
 from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.recording import Call, Start
 from envpool_mgr._env.resume import Resumer
+from envpool_mgr._env.standby import Setting, Standbys
 from envpool_mgr._env.tenure import KILL_SECONDS
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
 from envpool_mgr._waiting import Signal
@@ -53,6 +56,12 @@ class Failover:
         self._early_calls: list[Call] = []
         # The attributes as the first of those calls found them. Later ones are among the calls.
         self._early_attributes: dict[str, Any] = {}
+        self._standbys: Standbys | None = None
+        self._uses_standbys = False
+
+    def join(self, standbys: Standbys) -> None:
+        self._standbys = standbys
+        self.guard.share_numbers(standbys.numbers, is_first=True)
 
     def inherit(self, parents: Failover) -> None:
         """In a forked child, takes over what the wrapper has been told."""
@@ -69,6 +78,11 @@ class Failover:
 
     async def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         guard, episode, began = self.guard, self.guard.episode, self._host.stopwatch()
+        ticket, own_seed, standbys = None, None, self._standbys
+        if standbys is not None and seed is not None:  # before any wait, so in the callers' order
+            standbys.reseed(seed)
+        elif standbys is not None and not options:
+            ticket, own_seed = standbys.draw()
         guard.withdraw_offer()
         worked = episode.end()
         if guard.state == "ready" and not await guard.tenure.may_go_on(worked):
@@ -76,11 +90,17 @@ class Failover:
         episode.check_budgets(self._plan.name, earlier := guard.last_fault)
         episode.seeds.next_reset(seed)
         episode.next_start = Start(dict(self._first_attributes), list(self._early_calls), None)
-        reset = _Reset(guard, seed, options, resumes=self._plan.resume)
+        reset = _Reset(guard, seed, options, own_seed, resumes=self._plan.resume)
         try:
-            step = await self._retry(reset, reset.attempt)
+            step = None if ticket is None else await self._trade(ticket)
+            step = step or await self._retry(reset, reset.attempt)
         finally:
-            self._host.reporter.tally.counts.calls["reset"].observe(self._host.stopwatch() - began)
+            took = self._host.stopwatch() - began
+            self._host.reporter.tally.counts.calls["reset"].observe(took)
+        if standbys is not None:
+            standbys.users += not self._uses_standbys
+            self._uses_standbys = True
+            standbys.refill(self._setting(), took, self.description)
         guard.tenure.episode_began(episode.seeds)
         if self._plan.digester is not None:
             recording, carried = episode.recording, guard.tenure.worker.news.get("carried before")
@@ -92,6 +112,50 @@ class Failover:
             self._host.reporter.overwritten(path)
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
+
+    async def reset_ahead(self, seed: int, setting: Setting) -> Step:
+        """A standby's reset, whose episode another wrapper will run."""
+        guard = self.guard
+
+        async def attempt() -> Step:
+            if setting.carried is not None:
+                await guard.call("take_over", (setting.carried,))
+            return await guard.reset(seed, None)
+
+        self.attributes = dict(setting.attributes)
+        guard.episode.next_start = Start(self.attributes, [], None)
+        guard.expect_carried(setting.carried)
+        return await self._retry("reset", attempt)
+
+    async def _trade(self, ticket: int) -> Step | None:
+        """The first step of a standby's episode, if its env has become ours."""
+        guard, standbys = self.guard, self._standbys
+        assert standbys is not None
+        if not guard.episode.number or (guard.has_env and guard.tenure.is_unique):
+            if guard.episode.number:
+                self._host.reporter.keeps_its_env()
+            standbys.skip(ticket)
+            return None
+        if guard.has_env and "carried" in guard.news:
+            with contextlib.suppress(Faulted):
+                await guard.call("hand_over", ())
+        setting = self._setting()
+        if (standby := await standbys.take(ticket, setting, has_env=guard.has_env)) is None:
+            return None
+        guard.trade_with(standby.failover.guard)
+        step, standby.step = standby.step, None
+        if setting.carried is not None:
+            try:
+                await guard.call("take_over", (setting.carried._replace(shaping=None),))
+            except Faulted:
+                guard.expect_carried(setting.carried)
+                return None
+            guard.tenure.worker.news["carried before"] = setting.carried
+        return step
+
+    def _setting(self) -> Setting:
+        attributes = dict(self.attributes)
+        return Setting(attributes, digest_of(attributes), self.guard.news.get("carried"))
 
     async def finish_step(self, borrow: bool) -> Step:
         """Follows `Guard.begin_step`, if `take_step` has given None. Never raises for a fault."""
@@ -163,6 +227,8 @@ class Failover:
         self.guard.episode.is_running, self.guard.episode.cut_by = False, None
         warm, bug = self._host.leave_warm(), None
         try:
+            if (standbys := self._leave_standbys()) is not None:
+                await standbys.close()
             await self.guard.close_env()
         except Raised as raised:
             bug = raised
@@ -175,8 +241,18 @@ class Failover:
     def drop(self) -> None:
         """As `close`, with no clean-up and no waiting."""
         self._host.leave_warm()
+        if (standbys := self._leave_standbys()) is not None:
+            standbys.drop()
         self.guard.end_watches()
         self.guard.drop()
+
+    def _leave_standbys(self) -> Standbys | None:
+        """Returns them if nobody else uses them."""
+        if self._standbys is None or not self._uses_standbys:
+            return None
+        self._uses_standbys = False
+        self._standbys.users -= 1
+        return None if self._standbys.users else self._standbys
 
     @property
     def _space(self) -> Any:
@@ -293,10 +369,16 @@ class _Reset:
     """
 
     def __init__(
-        self, guard: Guard, seed: int | None, options: dict[str, Any] | None, *, resumes: bool
+        self,
+        guard: Guard,
+        seed: int | None,
+        options: dict[str, Any] | None,
+        own_seed: int | None,
+        *,
+        resumes: bool,
     ) -> None:
         self._guard, self._seed, self._options = guard, seed, options
-        self._resumes = resumes
+        self._own_seed, self._seeds_all = own_seed, resumes or own_seed is not None
         self._failures = 0
         self._broken: set[object] = set()
         self._proof: Symptom | None = None
@@ -316,11 +398,13 @@ class _Reset:
         if deciding := has_broken_enough or (self._misfits == 1 and bool(self._options)):
             await self._try_harmless_input()
         seed = self._seed
-        if seed is None and (self._resumes or deciding or not tenure.episodes):
+        if seed is None and (self._seeds_all or deciding or not tenure.episodes):
             # A seed of our own making must never end a run, so failures bring another. With
             # `resume` they must first show it to be the cause, or an outage would change the run.
-            tries_each = _POISON_INSTANCES if self._resumes else 1
-            seed = episode.seeds.derive(self._failures // tries_each)
+            tries_each = _POISON_INSTANCES if self._seeds_all else 1
+            round_number = self._failures // tries_each
+            is_tickets = self._own_seed is not None and not round_number
+            seed = self._own_seed if is_tickets else episode.seeds.derive(round_number)
         if seed is not None:
             episode.seed = seed
         earlier = guard.last_fault

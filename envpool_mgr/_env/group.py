@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from envpool_mgr._env.driver import Driver, drive, in_threads
-from envpool_mgr._env.env import ResilientEnv, check_open_files
+from envpool_mgr._env.driver import drive, in_threads
+from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import Step
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
+from envpool_mgr._env.together import advance, recover
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import count
@@ -23,6 +23,7 @@ from envpool_mgr._waiting import Work
 T = TypeVar("T")
 
 _MAX_ENVS = 4096
+_NO_RESETS: Mapping[int, Any] = {}
 
 
 class EnvGroup:
@@ -43,8 +44,8 @@ class EnvGroup:
         self._is_in_step = True
         self.envs = [ResilientEnv.__new__(ResilientEnv) for _ in plans]
         for env, plan in zip(self.envs, plans, strict=True):
-            env._set_up(plan, has_siblings=len(plans) > 1)
-        self._numbered = list(enumerate(self.envs))
+            is_alike = env is not self.envs[0] and plan is self._plan
+            env._set_up(plan, len(plans) > 1, self.envs[0]._standbys if is_alike else None)
         self._space: gym.Space[Any] | None = None
         try:
             # The first goes alone: a pool then knows the spaces, and a wrong factory fails once.
@@ -63,33 +64,12 @@ class EnvGroup:
         """
         if not self._is_in_step:
             raise gym.error.ResetNeeded("The last call has raised: reset every env before step().")
-        stepping, patience, put = self._numbered, self._plan.patience, self.batcher.put
-        if len(actions) != len(stepping):
-            raise ConfigError(f"There are {len(stepping)} envs, but {len(actions)} actions.")
+        envs, draft = self.envs, self.batcher.begin()
+        if len(actions) != len(envs):
+            raise ConfigError(f"There are {len(envs)} envs, but {len(actions)} actions.")
         self._is_in_step = False
-        draft = self.batcher.begin()
-        driver: Driver[Step] | None = None
-        steps: list[Any] = [None] * len(stepping)
-        if resetting:
-            stepping = [pair for pair in stepping if pair[0] not in resetting]
-        try:
-            for index, env in stepping:
-                env._guard.begin_step(actions[index])
-            for index in resetting:
-                (driver := driver or Driver()).start(index, self.envs[index]._reset(None, None))
-            for index, env in stepping:
-                if (step := env._guard.take_step(patience, True)) is not None:
-                    steps[index] = step
-                    put(draft, index, step[0])  # while the later ones still run
-                else:
-                    (driver := driver or Driver()).start(index, env._failover.finish_step(True))
-                    patience = 0.0
-            for index, step in driver.finish().items() if driver else ():
-                steps[index] = step
-                put(draft, index, step[0])
-        except BaseException as error:
-            self._recover(error, driver)
-            raise
+        resets = dict.fromkeys(resetting, (None, None)) if resetting else _NO_RESETS
+        steps = advance(envs, actions, resets, self.batcher.put, draft)
         self._is_in_step = True
         return draft, steps
 
@@ -100,8 +80,7 @@ class EnvGroup:
         stays_in_step = self._is_in_step or len(arguments) == len(self.envs)
         self._is_in_step = False
         steps = self._run(self.envs[index]._reset(*given) for index, given in arguments.items())
-        if self.envs[0].observation_space is not self._space:
-            self._check_spaces()  # what a pool remembered was out of date
+        self._catch_up()
         self._is_in_step = stays_in_step
         return [(step[0], step[4]) for step in steps]
 
@@ -126,29 +105,12 @@ class EnvGroup:
         try:
             return drive(works)
         except BaseException as error:
-            self._recover(error, None)
+            recover(self.envs, error, None)
             raise
 
-    def _recover(self, error: BaseException, driver: Driver[Step] | None) -> None:
-        """After one env's error the others end their calls, which saves their processes."""
-        guards = [env._guard for env in self.envs]
-        try:
-            if isinstance(error, Exception):
-                with contextlib.suppress(Exception):  # the first is the one to raise
-                    if driver is not None:
-                        driver.finish()
-                with contextlib.suppress(Exception):
-                    drive(
-                        env._failover.finish_step(True)
-                        for env in self.envs
-                        if env._guard.state == "stepping" and env._guard.is_in_call
-                    )
-        finally:
-            if driver is not None:
-                driver.close()
-            for guard in guards:
-                guard.settle()
-        check_open_files(error, self._plan, len(guards))
+    def _catch_up(self) -> None:
+        if self.envs[0].observation_space is not self._space:
+            self._check_spaces()  # what a pool remembered was out of date
 
     def _check_spaces(self) -> None:
         for name in ("observation_space", "action_space"):

@@ -10,6 +10,7 @@ import functools
 import math
 import numbers
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from gymnasium.error import ResetNeeded
@@ -28,24 +29,25 @@ from envpool_mgr._waiting import Signal
 if TYPE_CHECKING:
     from envpool_mgr._core.commands import Reason
     from envpool_mgr._core.events import Outcome
+    from envpool_mgr._env.child.carried import Saved
     from envpool_mgr._env.host import Host
     from envpool_mgr._env.process.worker import Answer
     from envpool_mgr._env.spec.plan import EnvPlan
 
 # Every move that a guard may make. Any request can be interrupted, so "retiring" follows any state.
 TRANSITIONS: dict[str, set[str]] = {
-    "empty": {"loading"},
+    "empty": {"loading", "ready"},  # to "ready" with the env of a standby
     "loading": {"leasing", "diagnosing", "retiring"},  # a worker imports the user's code
     "leasing": {"building", "retiring"},  # for the last env to be gone, and for a server
     "building": {"ready", "diagnosing", "retiring"},  # the factory runs
-    "ready": {"resetting", "stepping", "calling", "replaying", "offered", "retiring"},
+    "ready": {"resetting", "stepping", "calling", "replaying", "offered", "retiring", "empty"},
     "resetting": {"ready", "diagnosing", "retiring"},
     "stepping": {"ready", "diagnosing", "retiring"},
     "calling": {"ready", "diagnosing", "retiring"},  # render, attributes, methods and close
     "replaying": {"ready", "diagnosing", "retiring"},  # a call that another env has had before
     "diagnosing": {"ready", "retiring"},  # a call has failed, and the server is looked at
     "offered": {"ready", "retiring"},  # ready, but the pool may take the lease back
-    "retiring": {"loading", "empty"},  # the env has been told to end
+    "retiring": {"loading", "empty", "ready"},  # the env has been told to end
 }
 _AT_REST = ("empty", "ready", "offered", "retiring")
 # The least time that a server gets to answer a probe while our client is still connected.
@@ -77,7 +79,7 @@ class Guard:
         self.last_fault: Fault | None = None
         # The `over` of each earlier env that may still be there.
         self._retired: list[Signal[None]] = []
-        self._has_env = self._has_ever_built = False
+        self.has_env = self._has_ever_built = False
         # An answer that is in, and that nobody has acted on yet.
         self._early: Answer | None = None
         # How many of the earlier envs were reset, and their news.
@@ -85,6 +87,8 @@ class Guard:
         # When a replay ends, whatever it is waiting for.
         self.give_up_at = math.inf
         self._watches: list[Watch] = []
+        self.is_collected_late = False
+        self._numbers: Iterator[int] | None = None
         # The kind of the call under way, if its deadline may be a learned one.
         self._kind: str | None = None
         self._seen = Counter[str]()
@@ -93,24 +97,46 @@ class Guard:
 
     @property
     def is_in_call(self) -> bool:
-        return self._has_env and not self.tenure.worker.is_idle
+        return self.has_env and not self.tenure.worker.is_idle
 
     @property
     def news(self) -> dict[str, Any]:
         """The latest of each kind of `InnerEnv.news`, from any env."""
-        return self._old_news | (self.tenure.worker.news if self._has_env else {})
+        return self._old_news | (self.tenure.worker.news if self.has_env else {})
 
     def inherit(self, parents: Guard) -> None:
-        self._envs_before, self._old_news = parents._envs_before + parents._has_env, parents.news
+        self._envs_before, self._old_news = parents._envs_before + parents.has_env, parents.news
+
+    def share_numbers(self, numbers: Iterator[int], *, is_first: bool) -> None:
+        self._numbers, self._envs_before = numbers, max(self._envs_before, not is_first)
+
+    def expect_carried(self, carried: Saved | None) -> None:
+        """For the next env that is built."""
+        self._old_news = {"carried": carried} if carried else {}
 
     # Getting an env
+
+    def trade_with(self, other: Guard) -> None:
+        """Takes the env that the other has reset, and gives it ours, if we have one."""
+        ours, self._old_news = self.tenure if self.has_env else None, self.news
+        self.tenure, self.has_env = other.tenure, True
+        self.tenure.steps_before = -1 if self.tenure.episodes else self._counts.steps
+        self.episode.recording = other.episode.recording
+        self.episode.seed = other.episode.recording.seed
+        if ours is not None:
+            other.tenure = ours
+        else:
+            self._enter("ready")
+            self._reporter.env_began(self.tenure.worker.pid)
+            other.has_env = False
+            other._enter("empty")
 
     async def load(self, space: Any) -> None:
         """Starts a worker, while the last one ends. It checks observations against `space`."""
         self._enter("loading")
         self._set_deadline(self._plan.import_timeout)
         worker, self._early = await self._host.load(min(self._deadline, self.give_up_at))
-        self.tenure, self._has_env = Tenure(self._plan, self._host, worker), True
+        self.tenure, self.has_env = Tenure(self._plan, self._host, worker), True
         self.episode.seed = None
         await self._conclude("build")
         if space is not None:
@@ -135,7 +161,8 @@ class Guard:
         tenure.is_used, tenure.steps_before = True, self._counts.steps
         endpoint = tenure.claim.endpoint if tenure.claim else None
         carried = start.carried if start else self._old_news.get("carried")
-        briefing = Briefing(plan.deadlines, self._envs_before, carried, self._host.made_at)
+        number = next(self._numbers) if self._numbers and self._envs_before else self._envs_before
+        briefing = Briefing(plan.deadlines, number, carried, self._host.made_at)
         self._send("build", (endpoint, briefing, attributes, describe), "build")
         [description] = await self._conclude("build")
         tenure.is_built = self._has_ever_built = True
@@ -165,6 +192,7 @@ class Guard:
     async def call(self, operation: str, args: tuple[Any, ...]) -> Any:
         plan = self._plan
         self._enter("calling")
+        self.tenure.is_unique |= operation == "call_method"
         timeout = plan.reset_timeout if operation == "call_method" else plan.step_timeout
         self._send(operation, args, timeout)
         [result] = await self._conclude(operation)
@@ -289,7 +317,7 @@ class Guard:
         self.withdraw_offer()
         self.end_watches()
         error = await self._ask_to_close() if self.state == "ready" else None
-        if self._has_env:
+        if self.has_env:
             self._retire(reason)
             await self.tenure.end("kill")
         await self._await_retired()
@@ -319,7 +347,7 @@ class Guard:
         if self.state not in _AT_REST:
             if self.episode.is_running:
                 self.episode.recording.gap = "a call in it was interrupted"
-            is_whole = self._has_env and self.tenure.is_built and self.tenure.worker.is_idle
+            is_whole = self.has_env and self.tenure.is_built and self.tenure.worker.is_idle
             if is_whole and self._early is None and self.state != "diagnosing":
                 self._enter("ready")
             else:
@@ -328,7 +356,7 @@ class Guard:
     def drop(self) -> None:
         """Ends the env with no clean-up. It never waits, so the collector may call it."""
         self.withdraw_offer()
-        if self._has_env:
+        if self.has_env:
             is_suspect = self.state == "diagnosing"
             self._retire(None)
             self.tenure.release("suspect" if is_suspect else None, "its holder left after an error")
@@ -407,7 +435,7 @@ class Guard:
             answer = await self._answer(borrow)
         if isinstance(answer, Symptom):
             await self._diagnose(answer, operation, has_input)
-        if self._kind is not None:
+        if self._kind is not None and not self.is_collected_late:
             self._learn_from(self._kind)
         return answer
 
@@ -504,7 +532,7 @@ class Guard:
         self._enter("retiring")
         self._retired = [over for over in (*self._retired, self.tenure.over) if not over.is_set]
         self._envs_before, self._old_news = self._envs_before + self.tenure.has_had_reset, self.news
-        self._has_env, self._early = False, None
+        self.has_env, self._early = False, None
         self.episode.is_running = False
         self._reporter.env_ended(reason)
 

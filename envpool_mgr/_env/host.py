@@ -9,12 +9,13 @@ import time
 from envpool_mgr import _clock
 from envpool_mgr._backends.process import tree_memory
 from envpool_mgr._env.child.overwrites import file_time
+from envpool_mgr._env.driver import drive_beside
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
 from envpool_mgr._env.process.worker import Answer, Worker
 from envpool_mgr._env.reporter import PoolReporter, Reporter, SoloReporter
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
-from envpool_mgr._env.standby import WarmProcesses, first_ready, join_warm_processes, launch
+from envpool_mgr._env.warm import WarmProcesses, first_ready, join_warm_processes, launch
 from envpool_mgr._pickling import dumps, loads
 from envpool_mgr._pool import client
 from envpool_mgr._pool.pool import info_of
@@ -30,10 +31,11 @@ class Host:
     now = staticmethod(_clock.now)
     stopwatch = staticmethod(time.monotonic)
     memory_of = staticmethod(tree_memory)
+    beside = staticmethod(drive_beside)
 
     def __init__(self, plan: EnvPlan, *, has_siblings: bool) -> None:
         self._plan, self.made_at = plan, file_time()
-        self._inline = ThreadWorker if has_siblings else InlineWorker
+        self._inline = ThreadWorker if has_siblings or plan.standby else InlineWorker
         self._pool = pool = info_of(plan.pool) if plan.pool else None
         self._backend_rule = pool.fault_on if pool else None
         self._holder = f"env {next(_env_numbers)}"
@@ -67,6 +69,15 @@ class Host:
         if self._pool is None:
             return None
         return await client.acquire(self._pool, timeout, self._holder, tally=self.reporter.tally)
+
+    async def has_room(self) -> bool:
+        """Whether a lease is to be had at nobody's cost."""
+        if self._pool is None:
+            return True
+        status = await client.status(self._pool)
+        serving = [slot for slot in status.slots if slot.state == "ready" and not slot.draining]
+        has_seat = any(len(slot.holders) < self._pool.capacity for slot in serving)
+        return has_seat and not status.waiters
 
     async def recall(self) -> Description | None:
         """What the pool has heard from another wrapper with the same factory."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from envpool_mgr._env.digests import Digest
+
+if TYPE_CHECKING:
+    from envpool_mgr._env.child.carried import Saved
 
 MOST_STEPS, MOST_BYTES = 100_000, 32 * 2**20
 # Its size is estimated from one entry in so many, or more often if they are large.
@@ -27,7 +30,7 @@ class Start(NamedTuple):
 
     attributes: dict[str, Any]
     calls: list[Call]
-    carried: bytes | None
+    carried: Saved | None
 
 
 class Snapshot(NamedTuple):

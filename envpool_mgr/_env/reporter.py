@@ -106,6 +106,13 @@ class Reporter(ABC):
                 "run. In the factory, put envpool_mgr.replacement_number() in the names of files"
             )
 
+    def keeps_its_env(self) -> None:
+        if self._is_first("unique"):
+            self.warn(
+                "is not traded for a standby, since one of its methods has been called, and may "
+                "have changed it. Set an attribute instead, or put what you ask for in the info"
+            )
+
     def env_began(self, pid: int | None) -> None:  # noqa: B027  (a pool's slots are its servers)
         """Called with None before the factory is, and with the env's process once it is built."""
 

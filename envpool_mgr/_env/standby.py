@@ -1,136 +1,176 @@
-"""Processes that stand by with their imports done, so that no replacement waits for those."""
+"""Envs that are kept built and reset, to be traded for one whose episode has ended.
+
+Each reset with no input of its own draws a ticket, which has a seed. So it makes no difference to
+a run whether a standby was ready for that ticket, or the env had to reset itself.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
-import weakref
-from collections import deque
-from typing import Any
+import itertools
+import random
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from envpool_mgr import _clock
-from envpool_mgr._env.faults import Symptom
-from envpool_mgr._env.process.worker import Answer, ProcessWorker, Worker
-from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._env.episode import derived_seed
+from envpool_mgr._env.faults import Raised, Step
 from envpool_mgr._env.tenure import KILL_SECONDS
-from envpool_mgr._forks import after_fork
-from envpool_mgr._waiting import Signal, Wait, block
+from envpool_mgr._errors import PoolUnavailable, describe_error
+from envpool_mgr._waiting import Signal
 
-# A warm process that is not ready by then may be frozen, and a fresh one is started beside it.
-_HEAD_START_SECONDS = 1.0
+if TYPE_CHECKING:
+    from envpool_mgr._env.child.carried import Saved
+    from envpool_mgr._env.failover import Failover
+    from envpool_mgr._env.host import Host
+    from envpool_mgr._env.spec.recipe import Description
 
-
-def launch(plan: EnvPlan, backend_rule: bytes | None) -> ProcessWorker:
-    """A new process, which has been asked to import the user's code."""
-    worker = ProcessWorker(plan.recipe.path)
-    worker.send("load", (plan.recipe, backend_rule))
-    return worker
-
-
-async def first_ready(
-    warm: ProcessWorker, plan: EnvPlan, backend_rule: bytes | None, deadline: float
-) -> tuple[Worker, Answer | None]:
-    """The warm process once it proves to be alive; or else a fresh one, with its answer so far."""
-    # Its first answer may be old, so it is asked again. A list of factories shares the first's.
-    asks: list[tuple[str, Any]] = [("load", (plan.recipe, backend_rule))] * bool(plan.spare_plan)
-    asks.append(("expect", (None,)))
-    rivals, fresh, fresh_at = [warm], None, _clock.now() + _HEAD_START_SECONDS
-    try:
-        while True:
-            if warm in rivals and (answer := warm.receive()) is not None:
-                if isinstance(answer, Symptom):  # a fresh one will meet the error too, if it lasts
-                    rivals.pop(0).free()
-                elif asks:
-                    warm.send(*asks.pop(0))
-                else:
-                    return rivals.pop(0), answer
-            if fresh is None and (not rivals or _clock.now() >= fresh_at):
-                rivals.append(fresh := launch(plan, backend_rule))
-            left = (deadline if fresh else fresh_at) - _clock.now()
-            if fresh and ((answer := fresh.receive()) or warm not in rivals or left <= 0):
-                return rivals.pop(), answer
-            waits = [rival.wait(left, Signal()) for rival in rivals]
-            soonest = min(waits, key=lambda wait: wait.seconds)
-            await Wait(soonest.seconds, soonest.signal, sum((wait.files for wait in waits), ()))
-    finally:
-        for loser in rivals:
-            loser.free()
+# Standbys are given up after so many in a row were reset in vain.
+_MOST_MISSES = 20
+_LEAST_WAIT_SECONDS = 1.0
 
 
-def _surroundings() -> tuple[str, dict[str, str]]:
-    return os.path.realpath("/proc/self/cwd"), dict(os.environ)
+class Setting(NamedTuple):
+    """All that an env is told before its reset, apart from the seed."""
+
+    attributes: dict[str, Any]
+    # Of the attributes, to compare them by.
+    digest: Any
+    carried: Saved | None
+
+    def gives_same_reset(self, other: Setting) -> bool:
+        shaping = [each.carried and each.carried.shaping for each in (self, other)]
+        return self.digest == other.digest and shaping[0] == shaping[1]
 
 
-class WarmProcesses:
-    """Shared by this process's wrappers with one recipe, from any thread, until the last leaves."""
+class Standby:
+    """Nobody else touches its failover from `prepare` until `done` is set."""
 
-    def __init__(self, plan: EnvPlan, backend_rule: bytes | None) -> None:
-        self._plan, self._backend_rule = plan, backend_rule
-        self._waiting: deque[tuple[ProcessWorker, object]] = deque()
-        self._refilling = threading.Lock()
-        self._refilled = Signal[None]()
-        self._refilled.set()
-        self.users: set[int] = set()
+    def __init__(self, failover: Failover, host: Host) -> None:
+        self.failover, self.host = failover, host
+        self.done, self.stop = Signal[None](), Signal[None]()
+        self.done.set()
+        self.setting = Setting({}, None, None)
+        self.step: Step | None = None
+        self.error: str | None = None
+        self.is_quick = False
 
-    def take(self) -> ProcessWorker | None:
-        """One of them, unless a new process would inherit something else."""
-        with contextlib.suppress(IndexError):
-            worker, surroundings = self._waiting.popleft()
-            if surroundings == _surroundings():
-                return worker
-            worker.free()
-        return None
+    def prepare(self, seed: int, setting: Setting) -> None:
+        guard = self.failover.guard
+        guard.withdraw_offer()
+        is_kept = guard.state == "ready" and self.setting.digest == setting.digest
+        self.done, self.stop, self.step, self.error = Signal(), Signal(), None, None
+        self.setting, self.is_quick = setting, is_kept
+        self.host.beside(self._prepare(seed, is_kept), self.stop)
 
-    def refill(self) -> None:
-        """A launch takes milliseconds, which a thread saves the caller."""
-        if len(self._waiting) < self._plan.warm_spares and self._refilling.acquire(blocking=False):
-            self._refilled = Signal[None]()
-            threading.Thread(target=self._launch, name="envpool-warm", daemon=True).start()
-
-    def leave(self, user: int) -> list[Signal[None]]:
-        """Returns signals that are set when all is gone. It takes no lock, for the collector."""
-        self.users.discard(user)
-        return [] if self.users else [*self._end_all(), self._refilled]
-
-    def _launch(self) -> None:
-        refilled = self._refilled
+    async def _prepare(self, seed: int, is_kept: bool) -> None:
+        failover, guard = self.failover, self.failover.guard
         try:
-            with contextlib.suppress(OSError):  # a run can do without
-                while self.users and len(self._waiting) < self._plan.warm_spares:
-                    surroundings = _surroundings()
-                    self._waiting.append((launch(self._plan, self._backend_rule), surroundings))
+            if not is_kept:
+                await guard.close_env()
+            if is_kept or await self.host.has_room():
+                self.step = await failover.reset_ahead(seed, self.setting)
+                if guard.tenure.claim is not None:
+                    guard.offer_lease()
+        except PoolUnavailable:  # a fault, or no server to spare
+            pass
+        except Exception as error:  # if it is the user's bug, their own env will meet it too
+            self.error = describe_error(error.error if isinstance(error, Raised) else error)
         finally:
-            self._refilling.release()
-            for gone in self._end_all():  # the last user may have left meanwhile
-                block(gone.within(KILL_SECONDS))
-            refilled.set()
-
-    def _end_all(self) -> list[Signal[None]]:
-        ended = []
-        with contextlib.suppress(IndexError):
-            while not self.users:
-                worker, _ = self._waiting.popleft()
-                worker.free()
-                ended.append(worker.gone)
-        return ended
+            guard.settle()
+            self.done.set()
 
 
-class _ByRecipe:
-    def __init__(self) -> None:
-        self._forget()
-        after_fork(self, _ByRecipe._forget)
+class Standbys:
+    """Those of one wrapper, or of all envs of a vector env that have one factory."""
 
-    def join(self, plan: EnvPlan, backend_rule: bytes | None, *, user: int) -> WarmProcesses:
-        key = (*plan.recipe.parts.values(), *plan.recipe.path, backend_rule, plan.warm_spares)
-        with self._lock:
-            shared = self._shared.setdefault(key, WarmProcesses(plan, backend_rule))
-            shared.users.add(user)
-            return shared
+    def __init__(self, number: int, make: Callable[[], Standby]) -> None:
+        self._all = [make() for _ in range(number)]
+        self._by_ticket: dict[int, Standby] = {}
+        self._root, self._drawn = random.SystemRandom().getrandbits(63), 0
+        self._misses, self._reset_seconds = 0, 0.0
+        self.users = 0
+        # For `replacement_number`, so that no two envs have the same.
+        self.numbers = itertools.count(1)
+        for standby in self._all:
+            standby.failover.guard.share_numbers(self.numbers, is_first=False)
 
-    def _forget(self) -> None:
-        self._lock = threading.Lock()
-        self._shared = weakref.WeakValueDictionary[object, WarmProcesses]()
+    def reseed(self, seed: int) -> None:
+        self._root, self._drawn = seed, 0
+        self._by_ticket.clear()
 
+    def draw(self) -> tuple[int, int]:
+        """The next ticket, and its seed."""
+        self._drawn += 1
+        return self._drawn - 1, self._seed(self._drawn - 1)
 
-join_warm_processes = _ByRecipe().join
+    async def take(self, ticket: int, setting: Setting, *, has_env: bool) -> Standby | None:
+        """The standby that is ready for this ticket, if it would have reset as the caller's env."""
+        if (standby := self._by_ticket.get(ticket)) is None:
+            return None
+        try:
+            if standby.is_quick or not has_env:  # it is ahead of any reset that began now
+                patience = max(_LEAST_WAIT_SECONDS, 2 * self._reset_seconds)
+                await standby.done.within(patience, standby.host.now)
+        finally:
+            self._by_ticket.pop(ticket, None)
+        if not standby.done.is_set or (standby.step is None and standby.error is None):
+            return None
+        if standby.error is not None or not standby.setting.gives_same_reset(setting):
+            self._miss(standby)
+            return None
+        guard, self._misses = standby.failover.guard, 0
+        guard.withdraw_offer()
+        return standby if guard.state == "ready" and not guard.tenure.revoked.is_set else None
+
+    def skip(self, ticket: int) -> None:
+        self._by_ticket.pop(ticket, None)
+
+    def refill(
+        self, setting: Setting, reset_seconds: float, description: Description | None
+    ) -> None:
+        """Has each standby that is idle prepare for one of the next tickets."""
+        self._reset_seconds = max(reset_seconds, 0.9 * self._reset_seconds)
+        busy = self._by_ticket.values()
+        idle = [each for each in self._all if each.done.is_set and each not in busy]
+        tickets = (each for each in itertools.count(self._drawn) if each not in self._by_ticket)
+        # Those that have an env come first, since they will be ready first.
+        for standby in sorted(idle, key=lambda each: not each.failover.guard.has_env):
+            if self._misses < _MOST_MISSES:
+                self._by_ticket[ticket := next(tickets)] = standby
+                standby.failover.description = description
+                standby.prepare(self._seed(ticket), setting)
+
+    async def close(self) -> None:
+        self._by_ticket.clear()
+        for standby in self._all:  # a reset that is nearly over saves its env a clean end
+            if standby.is_quick:
+                await standby.done.within(_LEAST_WAIT_SECONDS, standby.host.now)
+            standby.stop.set()
+        for standby in self._all:
+            if await standby.done.within(KILL_SECONDS, standby.host.now):
+                with contextlib.suppress(
+                    Raised
+                ):  # that of the wrapper's own env is the one to raise
+                    await standby.failover.close()
+
+    def drop(self) -> None:
+        """As `close`, with no clean-up and no waiting."""
+        for standby in self._all:
+            standby.stop.set()
+            standby.done.listeners.add(standby.failover.drop)
+            if standby.done.is_set:
+                standby.failover.drop()
+
+    def _seed(self, ticket: int) -> int:
+        return derived_seed(self._root, (ticket,))
+
+    def _miss(self, standby: Standby) -> None:
+        self._misses += 1
+        if self._misses == _MOST_MISSES:
+            why = (
+                f"their resets raise {standby.error}"
+                if standby.error
+                else "what is set on the env or carried differs from one reset to the next. Put "
+                "NormalizeObservation outside the wrapper"
+            )
+            standby.host.reporter.warn(f"uses its standbys no more: {why}")

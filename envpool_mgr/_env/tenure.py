@@ -34,6 +34,8 @@ class Tenure:
         self.revoked, self.over = Signal[str](), Signal[None]()
         # Whether the factory has been called, so that anything may have connected to the server.
         self.is_used = self.is_built = self.has_had_reset = self.had_bad_data = False
+        # A method of the env has been called, so it may have state that no other has.
+        self.is_unique = False
         self.episodes = 0
         # The wrapper's count of steps when it was built.
         self.steps_before = 0

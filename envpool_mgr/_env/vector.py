@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import numbers
+import operator
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -13,10 +15,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.first_ready import FirstReady
 from envpool_mgr._env.group import EnvGroup
+from envpool_mgr._env.process.batches import Batcher, batcher_for
+from envpool_mgr._env.process.infos import batch_plain, rows_of
 from envpool_mgr._env.spec.plan import EnvOptions
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._options import count
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,6 +42,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         factory: As for `ResilientEnv`, or a list with one for each env.
         num_envs: How many, unless `factory` is a list.
         autoreset_mode: Gymnasium's `AutoresetMode`, or its value, such as `"SameStep"`.
+        copy: If False, `step` writes each batch of observations over the one before.
         options: Those of `ResilientEnv`. They hold for each env.
     """
 
@@ -51,6 +58,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         *,
         num_envs: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        copy: bool = True,
         **options: Unpack[EnvOptions],
     ) -> None:
         try:
@@ -60,6 +68,9 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             raise ConfigError(f"autoreset_mode must be {modes}; got {autoreset_mode!r}.") from None
         self._group = EnvGroup(factory, num_envs, options)
         self._servers: list[MetricsServer] = []
+        self.copy = copy
+        self._first_ready: FirstReady | None = None
+        self._batchers: dict[int, Batcher] = {}
         self.closed = False
         self.num_envs = len(self._group.envs)
         self._describe()
@@ -92,6 +103,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             indices = self._chosen(options.pop("reset_mask"))
+        self._end_async()
         self.closed = False
         results = self._group.reset({index: (seeds[index], options) for index in indices})
         self._observations = self._observations or [None] * self.num_envs
@@ -105,6 +117,8 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Never raises for a fault. After any exception, call `reset`."""
         mode = self.autoreset_mode
+        if self._first_ready is not None:
+            raise gym.error.ResetNeeded("After async_reset(), use send and recv, or call reset().")
         if self._ended and mode is AutoresetMode.DISABLED:
             raise gym.error.ResetNeeded(f"Envs {self._ended} have ended: reset them with a mask.")
         if type(actions) is not np.ndarray:
@@ -118,9 +132,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         if self._ended and mode is AutoresetMode.SAME_STEP:
             infos = self._reset_ended(own_infos, draft)
         elif any(own_infos):
-            add_info = super()._add_info  # ours is needed only for the dicts inside
-            for index, info in enumerate(own_infos):
-                infos = add_info(infos, info, index)
+            infos = batch_plain(own_infos) or self._batch_infos(own_infos)
         return (
             self._group.batcher.end(draft),
             _as_row(rewards, float),
@@ -128,6 +140,58 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             _as_row(truncations, bool),
             infos,
         )
+
+    def async_reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Begins to reset every env, and returns. From then on, use `recv` and `send`."""
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ConfigError('async_reset needs autoreset_mode "NextStep" or "SameStep".')
+        seeds, is_same_step = self._seeds(seed), self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._end_async()
+        self.closed, self._observations, self._ended = False, [], []
+        self._first_ready = FirstReady(self._group.envs, resets_at_once=is_same_step)
+        self._first_ready.reset(seeds, options)
+
+    def recv(self, n: int | None = None) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """As `step` gives them, the results of the `n` envs that were ready first; by default all.
+
+        `info["env_id"]` says which they are. An env that has been reset gives a reward of 0.
+        """
+        n = self.num_envs if n is None else count("n", n, most=self.num_envs)
+        results = self._async().recv(n)
+        self._describe()
+        infos: dict[str, Any] = {}
+        for index, (step, reset) in results.items():
+            if reset is not None:
+                infos = self._add_info(infos, {"final_obs": step[0], "final_info": step[4]}, index)
+            infos = self._add_info(infos, (reset or step)[4], index)
+        if n not in self._batchers:
+            self._batchers[n] = batcher_for(self.single_observation_space, n)
+        indices = np.fromiter(results, int)
+        _, rewards, terminations, truncations, _ = zip(
+            *(r.step for r in results.values()), strict=True
+        )
+        return (
+            self._batchers[n].stack([(reset or step)[0] for step, reset in results.values()]),
+            _as_row(rewards, float),
+            _as_row(terminations, bool),
+            _as_row(truncations, bool),
+            rows_of(infos, indices) | {"env_id": indices},
+        )
+
+    def send(self, actions: Any, env_id: Sequence[int] | Array) -> None:
+        """Lets those envs step, and returns. With `NextStep`, one that has ended resets instead."""
+        try:
+            indices = [operator.index(index) for index in env_id]
+        except TypeError:
+            raise ConfigError(f'env_id must be as in info["env_id"]; got {env_id!r}.') from None
+        if type(actions) is not np.ndarray:
+            actions = list(iterate(self.action_space, actions))
+        self._async().send(actions, indices)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -139,6 +203,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             found = self._group.envs[index].get_wrapper_attr(name)
             return found(*args, **kwargs) if callable(found) else found
 
+        self._await_all()
         return tuple(self._group.each(call_one))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -150,6 +215,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ConfigError(f"There are {self.num_envs} envs, but {len(values)} values.")
+        self._await_all()
         self._group.each(lambda i: self._group.envs[i].set_wrapper_attr(name, values[i]))
 
     def serve_metrics(
@@ -162,6 +228,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         return self._servers[-1].url
 
     def close_extras(self, **kwargs: Any) -> None:
+        self._end_async()
         self._observations = []
         while self._servers:
             self._servers.pop().close()
@@ -176,6 +243,29 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
     def __del__(self) -> None:
         """Gymnasium's would block in the collector. Each env ends its own process."""
 
+    def _async(self) -> FirstReady:
+        if self._first_ready is None:
+            raise gym.error.ResetNeeded("Call async_reset() before recv and send.")
+        return self._first_ready
+
+    def _await_all(self) -> None:
+        """An env takes one call at a time. The results stay in the queue."""
+        if self._first_ready is not None:
+            self._first_ready.wait_for(self.num_envs)
+
+    def _end_async(self) -> None:
+        first_ready, self._first_ready = self._first_ready, None
+        if first_ready is not None:
+            first_ready.close()
+
+    def _batch_infos(self, own_infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        for index, info in enumerate(own_infos):
+            infos = super()._add_info(
+                infos, info, index
+            )  # ours is needed only for the dicts inside
+        return infos
+
     def _describe(self) -> None:
         first = self._group.envs[0]
         if first.observation_space is not getattr(self, "single_observation_space", None):
@@ -183,6 +273,10 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             self.single_action_space = first.action_space
             self.observation_space = batch_space(first.observation_space, self.num_envs)
             self.action_space = batch_space(first.action_space, self.num_envs)
+            self._batchers = {}
+            if not self.copy:
+                draft = (batcher := self._group.batcher).begin()
+                self._group.batcher = dataclasses.replace(batcher, begin=lambda: draft)
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
 
@@ -199,7 +293,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             self._open_infos.pop()
 
     def _reset_ended(self, own_infos: Sequence[dict[str, Any]], draft: Any) -> dict[str, Any]:
-        finals = {index: copy.deepcopy(self._observations[index]) for index in self._ended}
+        finals = {index: deepcopy(self._observations[index]) for index in self._ended}
         self._ended = []
         results = iter(self._group.reset(dict.fromkeys(finals, (None, None))))
         infos: dict[str, Any] = {}

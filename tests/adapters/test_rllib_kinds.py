@@ -1,5 +1,7 @@
 """Each kind of RLlib training, under faults."""
 
+import os
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -57,6 +59,35 @@ def test_with_resume_ppo_ends_with_the_same_weights(build, tmp_path):
     disturbed = weights(crashes=[10, 200], hangs=[150])
     assert (tmp_path / "steps").stat().st_size > 303
     assert data_equivalence(disturbed, weights(), exact=True)
+
+
+class Meeting(Puppet):
+    """Its step ends only once another env has begun the same one."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.total = folder, 0
+
+    def step(self, action):
+        self.total += 1
+        (self.folder / f"{self.total}-{os.getpid()}").touch()
+        until(lambda: len(list(self.folder.glob(f"{self.total}-*"))) > 1, timeout=20)
+        return super().step(action)
+
+
+def test_a_runners_envs_step_side_by_side_unless_a_callback_has_wrapped_them(build, tmp_path):
+    def first_observations(factory, wraps):
+        config = small(envs=2).debugging(seed=3)
+        runner = build(configure(config, factory)).env_runner
+        if wraps:
+            envs = runner.env.unwrapped.envs
+            envs[0] = gym.wrappers.TransformAction(envs[0], seen.append, None)
+        return [episode.get_observations(0) for episode in runner.sample(num_episodes=4)]
+
+    seen = []
+    together = first_observations(lambda: Meeting(tmp_path), wraps=False)
+    assert data_equivalence(together, first_observations(Puppet, wraps=True), exact=True)
+    assert len(seen) == 10
 
 
 def test_appo(build, make_pool):

@@ -41,6 +41,7 @@ class Storm:
             fault_budget=None,
             resume=self.resumes,
             resume_timeout=5,
+            standby=2 * (seed % 7 == 6),
             **(
                 {"step_timeout": "auto", "max_step_timeout": 1, "reset_timeout": "auto"}
                 if is_auto
@@ -130,7 +131,7 @@ class Storm:
             # The last attempt may begin just before acquire_timeout, and each of its parts is slow.
             assert world.time - began < 20 + 2 * world.plan.import_timeout + 600, "a reset is late"
         assert seed is None or self.observation[2] == seed
-        if is_first:
+        if is_first and self.early:
             commands = world.workers[self.observation[0]].commands
             seen = [args[0] for operation, args in commands if operation == "call_method"]
             assert [call for call in seen if call in self.early] == self.early, "a call is lost"

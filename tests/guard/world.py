@@ -19,6 +19,7 @@ from envpool_mgr._env.guard import TRANSITIONS, Guard
 from envpool_mgr._env.reporter import Reporter
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
+from envpool_mgr._env.standby import Standby, Standbys
 from envpool_mgr._waiting import Signal, Wait
 
 PROBE_TIMEOUT = 4
@@ -134,10 +135,12 @@ class FakeWorker:
 class FakeClaim:
     endpoint = "endpoint"
     holder = "env 1"
+    # Whose server it is, once that is built.
+    worker = None
     info = SimpleNamespace(capacity=1)
 
-    def __init__(self, world, worker):
-        self.world, self.worker, worker.claim = world, worker, self
+    def __init__(self, world):
+        self.world = world
         self.instance = self.slot, self.generation = 0, len(world.claims)
         self.revoked, self.reclaimed = Signal(), Signal()
         self.outcome, self.is_offered, self.exit_code = None, False, None
@@ -172,8 +175,9 @@ class FakeClaim:
 
     def hand_back(self, outcome, detail):
         assert self.outcome is None, "a lease goes back twice"
-        assert self.worker.is_ended, "the next holder would share the server with our client"
-        assert outcome != "unused" or "build" not in dict(self.worker.commands)
+        if self.worker is not None:
+            assert self.worker.is_ended, "the next holder would share the server with our client"
+            assert outcome != "unused" or "build" not in dict(self.worker.commands)
         self.outcome = outcome
 
 
@@ -182,6 +186,8 @@ class WatchedGuard(Guard):
         if name == "state":
             assert value in TRANSITIONS[self.state], f"from {self.state} to {value}"
             self.moves.add((self.state, value))
+            if value == "building" and (claim := self.tenure.claim):
+                claim.worker, self.tenure.worker.claim = self.tenure.worker, claim
         super().__setattr__(name, value)
 
 
@@ -219,6 +225,22 @@ class World:
         self.failover = Failover(self.plan, self)
         self.guard = self.failover.guard
         self.guard.__class__, self.guard.moves = WatchedGuard, self.moves
+        self.standbys, self.room = [], True
+        if self.plan.standby:
+            self.failover.join(Standbys(self.plan.standby, self._standby))
+
+    def _standby(self):
+        failover = Failover(self.plan.for_standby(), self)
+        failover.guard.__class__, failover.guard.moves = WatchedGuard, self.moves
+        self.standbys.append(Standby(failover, self))
+        return self.standbys[-1]
+
+    async def has_room(self):
+        return self.room
+
+    def beside(self, work, stop):
+        stop.listeners.add(lambda: self.at(0.1, lambda: self._waits.pop(work, 0) and work.close()))
+        self._resume(work)
 
     def now(self):
         return self.time
@@ -237,12 +259,13 @@ class World:
     async def lease(self, timeout):
         if not self.plan.pool:
             return None
-        assert all(claim.outcome or claim.is_offered for claim in self.claims), "two leases at once"
+        held = sum(not (claim.outcome or claim.is_offered) for claim in self.claims)
+        assert not held or self.plan.standby, "two leases at once"
         fate = self.fate("lease")
         await Signal().within({"hang": timeout, "slow": min(2, timeout)}.get(fate, 0), self.now)
         if fate in ("hang", "refused"):
             raise PoolUnavailable("no instance")
-        return FakeClaim(self, self.workers[-1])
+        return FakeClaim(self)
 
     async def recall(self):
         return self.known if self.plan.pool else None
@@ -295,9 +318,8 @@ class World:
     def sleep(self, seconds, wait=None):
         end = self.time + seconds
         while not (wait and (wait.signal.is_set or any(w.answer for w in wait.files))):
-            for work, (due, signal) in list(self._waits.items()):
-                if signal.is_set or due <= self.time:
-                    self._resume(work)
+            while woken := [work for work, its in self._waits.items() if self._is_over(*its)]:
+                self._resume(woken[0])
             if wait and wait.signal.is_set:
                 return
             due = min([end, *(due for due, _ in self._waits.values())])
@@ -310,11 +332,14 @@ class World:
                 if due == end:
                     return
 
+    def _is_over(self, due, wait):
+        return due <= self.time or wait.signal.is_set or any(w.answer for w in wait.files)
+
     def _resume(self, work):
         self._waits.pop(work, None)
         try:
             wait = work.send(None)
-            self._waits[work] = self.time + wait.seconds, wait.signal
+            self._waits[work] = self.time + wait.seconds, wait
         except StopIteration:
             pass
 

@@ -20,6 +20,7 @@ from ray.rllib.utils import force_list
 from envpool_mgr.extend import dump_error, load_error
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._callback import FaultCallback
+from envpool_mgr_adapters.rllib._side_by_side import step_side_by_side
 
 if TYPE_CHECKING:
     _Base = SingleAgentEnvRunner
@@ -78,6 +79,8 @@ class _Guard(_Base):
                 super().make_env()
         finally:
             config.env = named
+        vector: Any = self.env
+        step_side_by_side(vector.unwrapped)
         for name in ("reset", "step"):
             setattr(self.env, name, self._watching()(getattr(self.env, name)))
 

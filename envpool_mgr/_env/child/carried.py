@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium import wrappers
@@ -23,6 +23,15 @@ _OF_WRAPPERS = {
     ),
     wrappers.RecordVideo: ("episode_id", "step_id"),
 }
+# No reset depends on these, and none changes them.
+_BOOKS = {"return_rms", "discounted_reward", *_OF_WRAPPERS[wrappers.RecordEpisodeStatistics]}
+
+
+class Saved(NamedTuple):
+    """Two pickles: what may shape a reset, and the rest."""
+
+    shaping: bytes | None
+    books: bytes
 
 
 class Carried:
@@ -42,21 +51,22 @@ class Carried:
     def __bool__(self) -> bool:
         return bool(self._owners or self._names)
 
-    def save(self) -> bytes:
+    def save(self) -> Saved:
         values: dict[Any, Any] = {key: getattr(own, key[1]) for key, own in self._owners.items()}
         for name in self._names:
             if not self._env.has_wrapper_attr(name):
                 raise ConfigError(f"carry names {name!r}, but the env has no such attribute.")
             values[name] = self._env.get_wrapper_attr(name)
+        books = {key: values.pop(key) for key in self._owners if key[1] in _BOOKS}
         try:
-            return dumps(values)
+            return Saved(dumps(values), dumps(books))
         except Exception as error:
             raise ConfigError(
                 f"carry names {list(self._names)}, which must be picklable: {describe_error(error)}"
             ) from None
 
-    def restore(self, saved: bytes) -> None:
-        for key, value in loads(saved).items():
+    def restore(self, saved: Saved) -> None:
+        for key, value in (pair for part in saved if part for pair in loads(part).items()):
             if key in self._owners:
                 setattr(self._owners[key], key[1], value)
             elif key in self._names:

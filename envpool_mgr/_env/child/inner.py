@@ -18,7 +18,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child.agents import Packed, is_multi_agent
-from envpool_mgr._env.child.carried import Carried
+from envpool_mgr._env.child.carried import Carried, Saved
 from envpool_mgr._env.child.connections import Connections
 from envpool_mgr._env.child.observations import compile_agents_check, compile_check
 from envpool_mgr._env.child.old_gym import as_gymnasium
@@ -52,7 +52,7 @@ class InnerEnv:
         self._simulators: OwnSimulators | None = None
         self._connections: Connections | None = None
         self.news: dict[str, Any] = {}
-        self._saved: bytes | None = None
+        self._saved: Saved | None = None
         self._may_have_stepped = False
 
     @property
@@ -180,6 +180,14 @@ class InnerEnv:
         assert self._snapshots is not None
         self._snapshots.restore(snapshot)
         self._last_tick = None
+
+    def hand_over(self) -> None:
+        """Brings the news of what is carried up to date."""
+        self._save_if_stepped()
+
+    def take_over(self, saved: Saved) -> None:
+        self._carried.restore(saved)
+        self._save()
 
     def confirm_ending(self) -> Step:
         """The step that was held back, once the guard has found the server alive."""

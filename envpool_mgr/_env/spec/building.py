@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from envpool_mgr._options import DEFAULT_TIMEOUTS
+
+if TYPE_CHECKING:
+    from envpool_mgr._env.child.carried import Saved
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Briefing:
     deadlines: Deadlines = Deadlines()
     replacement_number: int = 0
     # The pickled attributes that earlier envs pass on.
-    carried: bytes | None = None
+    carried: Saved | None = None
     # When the wrapper was made, on the clock of files.
     made_at: float = 0.0
 

@@ -54,6 +54,7 @@ class EnvOptions(TypedDict, total=False):
     recycle_age: float | None
     recycle_memory: int | None
     warm_spares: int
+    standby: int
     name: str | None
     log_dir: str | os.PathLike[str] | None
 
@@ -105,6 +106,7 @@ class EnvPlan:
             options.get("recycle_memory"),
         )
         self.warm_spares = count("warm_spares", options.get("warm_spares", 1), least=0, most=64)
+        self.standby = count("standby", options.get("standby", 0), least=0, most=256)
         if self.recycle.memory and self.isolation == "none":
             raise ConfigError("recycle_memory needs isolation='process'.")
 
@@ -133,6 +135,12 @@ class EnvPlan:
         """A copy whose factory is called with these too."""
         plan = copy.copy(self)
         plan.recipe = self.recipe.with_keywords(keywords)
+        return plan
+
+    def for_standby(self) -> EnvPlan:
+        """A copy for an env that never waits for a server, and is tried once."""
+        plan = copy.copy(self)
+        plan.acquire_timeout = 0.0
         return plan
 
     @property

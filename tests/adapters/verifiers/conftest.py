@@ -27,7 +27,7 @@ class World:
         self.urls = {name: slot_of(pool).endpoint.url for name, pool in self.pools.items()}
 
     def break_server(self, name, how):
-        """Its first instance: it dies, hangs or aborts at its next work, or refuses, or gives 500."""
+        """Its first instance: its next work dies, hangs, aborts or gets 500, or it refuses."""
         pid = slot_of(self.pools[name]).pid
         if how == "refuses":
             os.kill(pid, signal.SIGKILL)
