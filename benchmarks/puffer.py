@@ -13,8 +13,8 @@ import pufferlib.vector
 from benchmarks.workloads import Uneven
 
 
-def make(buf=None):
-    return pufferlib.emulation.GymnasiumPufferEnv(env=Uneven(), buf=buf)
+def make(**_):
+    return pufferlib.emulation.GymnasiumPufferEnv(env=Uneven())
 
 
 if __name__ == "__main__":

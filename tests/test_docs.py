@@ -43,7 +43,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
         assert not anchor or anchor in [
-            heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
         ]
 
 
@@ -53,7 +53,7 @@ def test_each_command_line_parses_and_each_pool_file_reads(tmp_path):
         typer.main.get_command(app).commands,
     )
     lines, files = (
-        re.findall(r"^envpool-mgr (.*)", text, re.M),
+        re.findall(r"^envpool-mgr (.*)", text.replace("\\\n", ""), re.M),
         re.findall(r"```toml(.*?)```", text, re.S),
     )
     assert lines

@@ -8,6 +8,7 @@ import pickletools
 
 import aiohttp
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import VectorEnv
@@ -57,6 +58,14 @@ def test_gymnasium_batches_each_inner_dict_through_add_info():
     infos = (envs := Counting())._add_info({}, {"car": {"speed": 3}}, 1)
     assert (list(infos["car"]["speed"]), list(infos["_car"])) == ([0, 3], [False, True])
     assert envs.calls == 2
+
+
+def test_gymnasiums_sync_vector_env_marks_what_it_will_reset():
+    envs = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync", max_episode_steps=1)
+    envs.reset()
+    assert not envs._autoreset_envs.any()
+    envs.step(envs.action_space.sample())
+    assert envs._autoreset_envs.all()
 
 
 @pytest.mark.slow

@@ -11,7 +11,11 @@ from tests.support import ROOT
 RELEASES = ["f0d3b32"]
 PACKAGES = {"envpool_mgr": ".", "envpool_mgr_adapters": "adapters"}
 # Users are handed these, and cannot make one: their arguments were always private.
-NOT_CONSTRUCTED = ("Lease.__init__", "StickyServer.__init__", "StreamedReply.__init__")
+NOT_CONSTRUCTED = tuple(
+    f".{name}.__init__" for name in ("Lease", "Server", "StickyServer", "StreamedReply")
+)
+# Its default of "Low" could crash the server.
+CORRECTED = ["CarlaServer.__init__(quality)"]
 
 
 def load(root):
@@ -29,7 +33,14 @@ def breaks(old, new):
         # The expression that an attribute is first given is no promise.
         if breakage.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
         and not breakage.obj.path.endswith(NOT_CONSTRUCTED)
+        and not _is_correction(breakage)
     ]
+
+
+def _is_correction(breakage):
+    if breakage.kind is not griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
+        return False
+    return f"{breakage.obj.parent.name}.{breakage.obj.name}({breakage.new_value.name})" in CORRECTED
 
 
 @pytest.fixture(params=RELEASES, scope="module")

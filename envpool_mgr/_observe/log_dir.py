@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import logging
@@ -71,6 +72,7 @@ class LogDir:
         if self._writer is None:
             self._writer = threading.Thread(target=self._write, name="envpool-journal", daemon=True)
             self._writer.start()
+            atexit.register(self._finish_writing)  # a script may end without closing its env
         if (waiting := self._backlog.qsize()) < _MAX_BACKLOG:
             episode = episode if waiting < _MAX_EPISODE_BACKLOG else None
             self._backlog.put((incident, tail_from, episode))
@@ -78,12 +80,16 @@ class LogDir:
             self._complain(f"{_MAX_BACKLOG} incidents are waiting for the disk")
 
     def close(self) -> None:
+        self._finish_writing()
+        if self._disposable:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _finish_writing(self) -> None:
         if self._writer is not None:
             self._backlog.put(None)
             self._writer.join(_CLOSE_SECONDS)
             self._writer = None
-        if self._disposable:
-            shutil.rmtree(self.path, ignore_errors=True)
+            atexit.unregister(self._finish_writing)
 
     def _write(self) -> None:
         while (item := self._backlog.get()) is not None:

@@ -194,7 +194,9 @@ class StreamedReply:
     """Iterate it for the body's parts. A stream that is cut or aborted raises `InstanceLost`."""
 
     def __init__(self, first: Reply, read: Callable[[], Awaitable[bytes]] | None) -> None:
-        self.status, self.headers, self.slot = first.status, first.headers, first.slot
+        self.status = first.status
+        self.headers = first.headers
+        self.slot = first.slot
         self._first, self._read = first.body, read
         # False if the first part is the whole body.
         self.is_stream = read is not None

@@ -53,7 +53,8 @@ class Service:
         if acquire_timeout is not None:
             acquire_timeout = seconds("acquire_timeout", acquire_timeout)
         self.timeout = seconds("timeout", timeout)
-        self.sticky, self.resume = sticky, resume
+        self.sticky = sticky
+        self.resume = resume
         self._resume_key, self._fault_on = resume_key, fault_on
         self._source = pool
         self._options: dict[str, Any] = {"acquire_timeout": acquire_timeout, "fault_on": fault_on}
