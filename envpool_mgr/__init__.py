@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from envpool_mgr._backends.addresses import AddressFile, HostRecords
     from envpool_mgr._backends.attached import Attached
     from envpool_mgr._backends.command import Command
     from envpool_mgr._backends.endpoint import Endpoint
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FAULT_KEY",
+    "AddressFile",
     "Attached",
     "BlockingServicePool",
     "Command",
@@ -51,6 +53,7 @@ __all__ = [
     "GrpcEnv",
     "GrpcProbe",
     "GrpcServer",
+    "HostRecords",
     "HttpProbe",
     "Incident",
     "InstanceLost",
@@ -76,6 +79,7 @@ __all__ = [
 
 # Each name is loaded on first use: every env's process imports this package, and needs few of them.
 _HOMES = {
+    "_backends.addresses": ("AddressFile", "HostRecords"),
     "_backends.attached": ("Attached",),
     "_backends.command": ("Command",),
     "_backends.endpoint": ("Endpoint",),

@@ -24,6 +24,7 @@ DEFAULT_TIMEOUTS: Mapping[str, float] = {
     "probe_timeout": 2.0,
 }
 
+MAX_SLOTS = 10_000
 # poll() takes milliseconds in 32 bits, which ends at 24 days.
 MAX_SECONDS = 14 * 86400.0
 
@@ -69,21 +70,26 @@ class RecycleLimits:
     episodes: int | None = None
     age: float | None = None
     memory: int | None = None
+    # Only a pool has this one, since it needs the instance's peers.
+    slowdown: float | None = None
 
     @classmethod
-    def checked(cls, episodes: Any, age: Any, memory: Any) -> RecycleLimits:
+    def checked(cls, episodes: Any, age: Any, memory: Any, slowdown: Any = None) -> RecycleLimits:
         # None asks for the backend's default, so infinity is how to switch that off.
         episodes, age, memory = (None if x == math.inf else x for x in (episodes, age, memory))
         if isinstance(memory, float) and memory.is_integer():
             memory = int(memory)  # 8e9 is how people write it
+        if not (slowdown is None or (isinstance(slowdown, int | float) and slowdown > 1)):
+            raise ConfigError(f"recycle_slowdown must be a factor above 1; got {slowdown!r}.")
         return cls(
             optional(count, "recycle_episodes", episodes),
             optional(seconds, "recycle_age", age),
             optional(count, "recycle_memory", memory, least=2**20),
+            None if slowdown == math.inf else slowdown,
         )
 
     def __bool__(self) -> bool:
-        return any((self.episodes, self.age, self.memory))
+        return any((self.episodes, self.age, self.memory, self.slowdown))
 
     def staggered(self, rng: random.Random) -> RecycleLimits:
         """These limits cut by up to a fifth, so that what started together does not end so."""

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
 from tests.support import ROOT, still_running, stub, until
+from tests.support.engine import Daemon
 
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -47,6 +48,14 @@ def no_process_left_behind(request):
     if still_running(new := set(psutil.Process().children(recursive=True)) - before):
         gc.collect()
         until(lambda: not still_running(new), what=lambda: f"left behind: {still_running(new)}")
+
+
+@pytest.fixture
+def engine(tmp_path_factory, monkeypatch):
+    """The stand-in container engine, whose `docker` is on the PATH. Ask for it before pools."""
+    with Daemon(tmp_path_factory.mktemp("engine")) as daemon:
+        monkeypatch.setenv("PATH", f"{daemon.bin}:{os.environ['PATH']}")
+        yield daemon
 
 
 @pytest.fixture

@@ -27,14 +27,19 @@ EXAMPLES = {
 }
 
 
+def set_out(name, folder):
+    """Writes the files that an example needs, and returns its source."""
+    page, source = EXAMPLES[name]
+    for named in filter(None, map(NAMED.match, BLOCKS[page])):
+        (folder / named[1]).write_text(named.string)
+    return source
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(tmp_path, name):
-    page, source = EXAMPLES[name]
-    for named in filter(None, map(NAMED.match, BLOCKS[page])):
-        (tmp_path / named[1]).write_text(named.string)
-    output_of(tmp_path, source, timeout=280, cwd=tmp_path)
+    output_of(tmp_path, set_out(name, tmp_path), timeout=280, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cli.walkthrough import walk_through
 from tests.support import ROOT
+from tests.test_docs import set_out
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -52,8 +53,10 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, venv, source):
     run(*pip, "install", "--no-compile", *pins, package)
     shutil.rmtree(copy)
 
+    (tmp_path / "empty").mkdir()
+    for name in ("README-1", "tutorial-3"):  # the others need an extra
+        run(python, "-c", set_out(name, tmp_path / "empty"), cwd=tmp_path / "empty")
     if source == "wheel":
-        (tmp_path / "empty").mkdir()
         walk_through(tmp_path / "empty", python, PYTHONPATH="")
     else:
         assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")

@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 
 from envpool_mgr._backends.base import Backend, Instance, Launch
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.probes import as_probe
+from envpool_mgr._backends.probes import accepts, as_probe
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._options import MAX_SLOTS
+
+Addresses = Iterable[str | Endpoint]
 
 
 class Attached(Backend):
     """Servers at known addresses, one a slot. The pool probes them, and never ends one.
 
-    A server that fails is withdrawn until it passes its probe again.
+    A server that fails is withdrawn until it passes its probe again. If `addresses` is a function,
+    the pool asks it every `probe_interval`, and servers join and leave as it says.
     """
 
     attached = True
 
     def __init__(
-        self, addresses: Iterable[str | Endpoint], *, probe: Callable[[Endpoint], object]
+        self,
+        addresses: Iterable[str | Endpoint] | Callable[[], Addresses],
+        *,
+        probe: Callable[[Endpoint], object],
     ) -> None:
-        if isinstance(addresses, str | Endpoint):
-            addresses = [addresses]
-        self.endpoints = [Endpoint.parse(address) for address in addresses]
+        self._probe = as_probe(probe)
+        if self._probe.defaults:
+            self.defaults = {**self._probe.defaults, **self.defaults}
+        self._source: Callable[[], Addresses] | None = None
+        self.endpoints: list[Endpoint] = []
+        if callable(addresses):
+            if inspect.iscoroutinefunction(addresses) or not accepts(addresses, 0):
+                raise ConfigError("addresses must be a list, or a plain function of nothing.")
+            self._source = addresses
+            return
+        self.endpoints = _parsed(addresses)
         if not self.endpoints:
             raise ConfigError("addresses is empty: name at least one server.")
         for index, endpoint in enumerate(self.endpoints):
@@ -33,13 +49,33 @@ class Attached(Backend):
                     "pool's capacity."
                 )
         self.size = len(self.endpoints)
-        self._probe = as_probe(probe)
 
     def start(self, launch: Launch) -> Instance:
-        return Instance(endpoint=self.endpoints[launch.slot])
+        return Instance(endpoint=launch.endpoint or self.endpoints[launch.slot])
 
     def probe(self, instance: Instance, timeout: float) -> None:
         self._probe.check(instance.endpoint, timeout)
 
     def stop(self, instance: Instance, grace: float) -> None:
         """Does nothing: the server is not ours."""
+
+
+def source_of(backend: Backend) -> Callable[[], list[Endpoint]] | None:
+    """What to ask for the backend's addresses, if they change."""
+    if (source := getattr(backend, "_source", None)) is None or not isinstance(backend, Attached):
+        return None
+
+    def ask() -> list[Endpoint]:
+        if len(listed := list(dict.fromkeys(_parsed(source())))) > MAX_SLOTS:
+            raise ConfigError(f"addresses has given more than {MAX_SLOTS} servers.")
+        return listed
+
+    return ask
+
+
+def _parsed(addresses: Addresses) -> list[Endpoint]:
+    if isinstance(addresses, str | Endpoint):
+        addresses = [addresses]
+    if not isinstance(addresses, Iterable):
+        raise ConfigError(f"addresses must be or give a list; got {addresses!r}.")
+    return [Endpoint.parse(address) for address in addresses]

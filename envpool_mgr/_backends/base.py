@@ -28,6 +28,10 @@ class Launch:
     on_exit: Callable[[Exit], None]
     # The devices that a cluster has set aside for it.
     gpus: tuple[str, ...] = ()
+    # A folder that goes with the pool, for the instance's temporary one.
+    folder: str | None = None
+    # Of an attached server whose address has come from a function.
+    endpoint: Endpoint | None = None
 
 
 @dataclass(kw_only=True)

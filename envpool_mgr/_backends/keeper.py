@@ -1,7 +1,8 @@
 """The keeper: a small process that runs one command, and ends all of it when its owner goes.
 
 It adopts the command's orphans, so not even a grandchild in a new session gets away. It also
-copies the command's output to a bounded log, which keeps a flood away from the owner.
+copies the command's output to a bounded log, which keeps a flood away from the owner. Last of all
+it runs the `stop` command, and removes the temporary folder and the shared memory.
 
 It runs as a script with no site packages, so it imports only the standard library.
 """
@@ -16,7 +17,16 @@ import signal
 import sys
 import time
 
+if __package__:
+    from envpool_mgr._backends import leftovers
+else:
+    sys.path.append(os.path.dirname(__file__))
+    import leftovers  # type: ignore[import-not-found,no-redef]
+
 TAIL_BYTES = 2000
+# A `stop` command that fails is tried again for so long, with pauses that double up to the second.
+_STOP_PATIENCE_SECONDS, _LONGEST_PAUSE_SECONDS = 300.0, 10.0
+_LOOK_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -110,7 +120,13 @@ class _Output:
         self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
 
 
-def _spawn(argv: list[str], env: dict[str, str], cwd: str | None, output: _Output | None) -> int:
+def _spawn(
+    argv: list[str],
+    env: dict[str, str],
+    cwd: str | None,
+    output: _Output | None,
+    folder: str | None = None,
+) -> int:
     pid = os.fork()
     if pid == 0:
         try:
@@ -121,6 +137,8 @@ def _spawn(argv: list[str], env: dict[str, str], cwd: str | None, output: _Outpu
             if output is not None:
                 os.dup2(output.sink, 1)
                 os.dup2(output.sink, 2)
+            if folder is not None:
+                os.makedirs(folder, 0o700, exist_ok=True)
             if cwd is not None:
                 os.chdir(cwd)
             os.execvpe(argv[0], argv, env)
@@ -131,26 +149,14 @@ def _spawn(argv: list[str], env: dict[str, str], cwd: str | None, output: _Outpu
     return pid
 
 
-def _children() -> list[int]:
-    found = []
-    for name in os.listdir("/proc"):
-        try:
-            if name.isdigit():
-                with open(f"/proc/{name}/stat", "rb") as stat:
-                    if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                        found.append(int(name))
-        except (OSError, IndexError):
-            continue
-    return found
-
-
 def _end_orphans() -> None:
     # Only direct children are signalled: until we reap them, their ids cannot be reused.
     try:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for child in _children():
-                    _signal(child, signal.SIGKILL)
+                for child, parent in leftovers.parents().items():
+                    if parent == os.getpid():
+                        _signal(child, signal.SIGKILL)
                 time.sleep(0.002)
     except ChildProcessError:
         return
@@ -165,17 +171,27 @@ def _has_ended(pid: int) -> bool:
     return False
 
 
-def _watch(control: int, wake: int, owner: int, pid: int, output: _Output | None) -> None:
+def _watch(
+    control: int,
+    wake: int,
+    owner: int,
+    pid: int,
+    output: _Output | None,
+    memory: leftovers.SharedMemory,
+) -> None:
     """Returns when the command has ended, or must be killed."""
     poller = select.poll()
     for fd in (control, wake, *([output.source] if output else [])):
         poller.register(fd, select.POLLIN)
-    deadline = float("inf")
+    deadline, look_at = float("inf"), time.monotonic() + _LOOK_SECONDS
     while not _has_ended(pid) and os.getppid() == owner:
         left = deadline - time.monotonic()
         if left <= 0:
             return
-        for fd, _ in poller.poll(min(left, 1.0) * 1000):
+        if time.monotonic() >= look_at:
+            memory.look()
+            look_at = time.monotonic() + _LOOK_SECONDS
+        for fd, _ in poller.poll(min(left, _LOOK_SECONDS) * 1000):
             if fd == wake:
                 os.read(wake, 4096)
             elif fd == control:
@@ -189,6 +205,41 @@ def _watch(control: int, wake: int, owner: int, pid: int, output: _Output | None
                 output.copy()
 
 
+def _stop_once(
+    argv: list[str], seconds: float, env: dict[str, str], cwd: str | None, output: _Output | None
+) -> int | None:
+    """The exit code of the `stop` command, or None if it has taken too long."""
+    pid, deadline = _spawn(argv, env, cwd, output), time.monotonic() + seconds
+    while not (has_ended := _has_ended(pid)) and time.monotonic() < deadline:
+        if output is None or not output.copy():
+            time.sleep(0.01)
+    _signal(pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    _end_orphans()
+    return code if has_ended else None
+
+
+def _stop(
+    control: int,
+    stop: tuple[list[str], float],
+    env: dict[str, str],
+    cwd: str | None,
+    output: _Output | None,
+) -> None:
+    give_up_at, pause = time.monotonic() + _STOP_PATIENCE_SECONDS, 0.25
+    while True:
+        if output is not None:
+            output.drain()
+            output.tail = b""
+        code = _stop_once(*stop, env, cwd, output)
+        if output is not None:
+            output.drain()
+        _tell(control, "stopped", code, output.tail if output else b"")
+        if code == 0 or time.monotonic() > give_up_at:
+            return
+        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+
+
 def main(control: int) -> None:
     os.set_inheritable(control, False)
     # Whoever kills every process named python must not take us along with the owner.
@@ -198,7 +249,7 @@ def main(control: int) -> None:
     order = receive(control)
     if not order:
         return
-    owner, argv, env, cwd, passed_fds, log = order
+    owner, argv, env, cwd, passed_fds, log, stop, folder = order
 
     wake, waker = os.pipe()
     os.set_blocking(waker, False)
@@ -209,12 +260,15 @@ def main(control: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     output = _Output(control, *log) if log else None
-    pid = _spawn(argv, env, cwd, output)
+    memory = leftovers.SharedMemory()
+    pid = _spawn(argv, env, cwd, output, folder)
     try:
         for fd in passed_fds:
             os.close(fd)
         _tell(control, "started", pid)
-        _watch(control, wake, owner, pid, output)
+        _watch(control, wake, owner, pid, output, memory)
+        if not _has_ended(pid):
+            memory.look()
     finally:
         _signal(-pid, signal.SIGKILL)
         _signal(pid, signal.SIGKILL)
@@ -223,6 +277,11 @@ def main(control: int) -> None:
             output.drain()
         _tell(control, "exited", code, output.tail if output else b"")
         _end_orphans()
+        if stop is not None:
+            _stop(control, stop, env, cwd, output)
+        memory.remove()
+        if folder is not None:
+            leftovers.remove_folder(folder)
 
 
 if __name__ == "__main__":

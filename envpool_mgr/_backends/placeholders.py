@@ -1,4 +1,4 @@
-"""Fills `{host}`, `{port}`, `{port+N}`, `{slot}` and `{gpu}` into a command."""
+"""Fills `{host}`, `{port}`, `{port+N}`, `{slot}`, `{gpu}` and `{tmp}` into a command."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from collections.abc import Mapping
 
 from envpool_mgr._errors import ConfigError
 
+# Those whose near misses are errors. `{temp}` is too common in a command's own code.
 _NAMES = ("host", "port", "slot", "gpu")
 # `${name}` is the shell's.
 _BRACES = re.compile(r"(?<!\$)\{([\w +-]{1,20})\}")
 
 
-def values(host: str, ports: tuple[int, ...], slot: int, gpu: str | None) -> dict[str, str]:
+def values(
+    host: str, ports: tuple[int, ...], slot: int, gpu: str | None, tmp: str
+) -> dict[str, str]:
     """What each placeholder stands for."""
-    found = {"host": host, "port": str(ports[0]), "slot": str(slot)}
+    found = {"host": host, "port": str(ports[0]), "slot": str(slot), "tmp": tmp}
     found |= {f"port+{offset}": str(port) for offset, port in enumerate(ports)}
     return found if gpu is None else {**found, "gpu": gpu}
 

@@ -7,6 +7,7 @@ import inspect
 import json as jsonlib
 import socket
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from envpool_mgr._backends.endpoint import Endpoint
@@ -17,6 +18,9 @@ from envpool_mgr._options import DEFAULT_TIMEOUTS
 
 class Probe(abc.ABC):
     """A health check that is told the pool's `probe_timeout`."""
+
+    # What its kind of server needs, as in `Backend.defaults`. The backend takes it over.
+    defaults: Mapping[str, Any] = MappingProxyType({})
 
     @abc.abstractmethod
     def check(self, endpoint: Endpoint, timeout: float) -> None:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -60,11 +61,22 @@ class Log:
     on_error: Callable[[str], None]
 
 
+class StopCommand(NamedTuple):
+    """Ends what is no descendant of ours, such as a container. Each try gets so many `seconds`."""
+
+    argv: list[str]
+    seconds: float
+
+
 class Process:
     """Runs a command under a keeper.
 
     All that the command starts ends when the command exits, when it is stopped, and when this
-    process dies in any way. Without a `log` its output goes where ours does.
+    process dies in any way. Without a `log` its output goes where ours does. The keeper makes
+    `folder`, and at the end runs `stop` until that works, and removes the folder.
+
+    Attributes:
+        stop_failure: Why `stop` has not worked so far, or None once it has.
     """
 
     def __init__(
@@ -76,8 +88,11 @@ class Process:
         log: Log | None = None,
         pass_fds: Sequence[int] = (),
         on_exit: Callable[[Exit], None] | None = None,
+        stop: StopCommand | None = None,
+        folder: str | None = None,
     ) -> None:
         self.pid = 0
+        self.stop_failure = stop and "its stop command has not ended"
         self._log = log
         self._on_exit = on_exit
         self._started, self._exited, self._gone = Signal[None](), Signal[Exit](), Signal[None]()
@@ -93,7 +108,8 @@ class Process:
         try:
             environ = dict(os.environ if env is None else env)
             output = log and (str(log.path), log.max_bytes, f"{log.header}\n".encode())
-            order = keeper.pack(os.getpid(), list(argv), environ, cwd, list(pass_fds), output)
+            command = list(argv), environ, cwd, list(pass_fds), output
+            order = keeper.pack(os.getpid(), *command, stop and tuple(stop), folder)
             threading.Thread(target=self._listen, name="envpool-process", daemon=True).start()
             self._control.sendall(order, socket.MSG_NOSIGNAL)
             self._await_launch(argv[0])
@@ -119,7 +135,8 @@ class Process:
         """As `end`, and waits until nothing is left. Raises `TimeoutError` if SIGKILL fails."""
         self.end(grace, first)
         if not block(self._gone.within(grace + _KILL_SECONDS)):
-            raise TimeoutError(f"process {self.pid} or a child of it has survived SIGKILL")
+            survived = f"process {self.pid} or a child of it has survived SIGKILL"
+            raise TimeoutError((self._exited.is_set and self.stop_failure) or survived)
 
     def _await_launch(self, program: str) -> None:
         if not block(self._started.within(_KEEPER_START_SECONDS)):
@@ -135,6 +152,11 @@ class Process:
                     self._log.on_error(text)
                 case ("exited", code, tail):
                     self._report(Exit(code, last_lines(tail)))
+                case ("stopped", 0, _):
+                    self.stop_failure = None
+                case ("stopped", code, tail):
+                    how = "took too long" if code is None else Exit(code)
+                    self.stop_failure = f"its stop command {how}: {last_lines(tail)}".rstrip(": ")
         if not self._exited.is_set:
             # Somebody killed the keeper. That ended the command, but not the rest of its group.
             if self.pid:

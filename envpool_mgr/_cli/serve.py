@@ -8,12 +8,15 @@ from typing import Annotated
 
 import typer
 
+from envpool_mgr._backends.leftovers import remove_folder
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
 from envpool_mgr._cli.choosing import served_names
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._config import PoolConfig, read_pools
 from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._observe.incidents import FILE_NAME
+from envpool_mgr._pool import registry
 from envpool_mgr._pool.pool import Pool
 
 
@@ -40,6 +43,7 @@ def serve(file: Annotated[Path, typer.Argument(help="The pools.")] = Path("pool.
 
 def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
     with config.blamed():
+        _clear_after_predecessor(config.name)
         pool = stack.enter_context(Pool(config.backend(), **config.options))
         pool.publish()
         metrics = pool.serve_metrics(**config.metrics, token=_token(config.metrics.get("host")))
@@ -55,6 +59,16 @@ def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
             gateway = Gateway(pool, **config.gateway, token=_token(config.gateway.get("host")))
             lines.append(f"  Gateway:     {stack.enter_context(gateway).url}")
     return pool, "\n".join(lines)
+
+
+def _clear_after_predecessor(name: str) -> None:
+    with registry.turn():
+        killed = registry.left_behind(name)
+    if killed is not None:
+        remove_folder(os.path.dirname(killed.address))
+        # The logs of failures are kept, as they are after an ordinary end.
+        if killed.is_log_dir_temporary and not Path(killed.log_dir, FILE_NAME).exists():
+            remove_folder(killed.log_dir)
 
 
 def _token(host: str | None) -> str | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from envpool_mgr._backends.addresses import AddressFile, HostRecords
 from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._config.document import read_document
@@ -36,6 +37,7 @@ _PROBES = {
     "grpc": "envpool_mgr:GrpcProbe",
     "carla": "envpool_mgr_adapters.carla:CarlaProbe",
 }
+_SOURCES = {"addresses_file": AddressFile, "addresses_host": HostRecords}
 _OWN_KEYS = ("backend", "gateway", "metrics_host", "metrics_port")
 
 
@@ -106,9 +108,14 @@ def _read(path: Path, name: str, table: dict[str, Any], pool: type) -> PoolConfi
         kind = _backend_class(table)
         of_pool = {k: p for k, p in parameters_of(pool).items() if k not in ("backend", "name")}
         of_backend = {"command" if k == "argv" else k: p for k, p in parameters_of(kind).items()}
-        refuse_unknown(table, [*_OWN_KEYS, *of_pool, *of_backend])
+        sources = _SOURCES if "addresses" in of_backend else {}
+        refuse_unknown(table, [*_OWN_KEYS, *of_pool, *of_backend, *sources])
         options = {"name": name, **_arguments(table, of_pool, folder)}
         arguments = _arguments(table, of_backend, folder)
+        for key in table.keys() & sources.keys():
+            if "addresses" in arguments:
+                raise ConfigError(f"Give only one of addresses, {' and '.join(_SOURCES)}.")
+            arguments["addresses"] = sources[key](converted(key, table[key], "str", folder))
         for key, parameter in of_backend.items():
             is_own = key != "probe" or kind.__name__ in ("Command", "Attached")
             if is_own and parameter.default is parameter.empty and key not in arguments:
@@ -130,11 +137,12 @@ def _read(path: Path, name: str, table: dict[str, Any], pool: type) -> PoolConfi
 
 
 def _backend_class(table: dict[str, Any]) -> Any:
-    implied = "attached" if "addresses" in table else "grpc" if "target" in table else "command"
+    is_attached = table.keys() & {"addresses", *_SOURCES}
+    implied = "attached" if is_attached else "grpc" if "target" in table else "command"
     if implied == "command" and "backend" not in table and "command" not in table:
-        others = ["addresses", "backend", "target", "url"]
+        others = ["addresses", *_SOURCES, "backend", "target", "url"]
         slips = [key for key in table if difflib.get_close_matches(key, others, cutoff=0.75)]
-        refuse_unknown(slips, others[:3])
+        refuse_unknown(slips, others[:-1])
     kind = _named("backend", table.get("backend", implied), _BACKENDS)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):
         raise ConfigError(f"backend must name a subclass of Backend; got {kind!r}.")

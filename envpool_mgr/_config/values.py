@@ -27,8 +27,8 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("b", 1000), ("ib", 1024))
 }
-_WORDS = ("command", "args")
-_PATHS = ("cwd", "log_dir", "path")
+_WORDS = ("command", "stop", "args", "engine_args")
+_PATHS = ("addresses_file", "cwd", "log_dir", "path")
 # What people mean by a key that is spelt like another.
 _MEANT = {
     **dict.fromkeys(("argv", "cmd", "exec", "run"), "command"),
@@ -96,6 +96,8 @@ def converted(key: str, value: Any, annotation: object, folder: Path) -> Any:
         return size if size == float("inf") else round(size)
     if key in _WORDS:
         return _words(key, value, folder)
+    if key == "recycle_slowdown" and re.fullmatch(r"\d+\.?\d*\s*x?", str(value), re.IGNORECASE):
+        return float(str(value).rstrip("xX"))
     if key == "addresses" and isinstance(value, str):
         return value.replace(",", " ").split()
     if key == "recycle_episodes" and value == float("inf"):
@@ -122,7 +124,8 @@ def _measure(key: str, value: Any, units: Mapping[str, float], wanted: str) -> f
 
 def _words(key: str, value: Any, folder: Path) -> list[str]:
     is_list_of_one = isinstance(value, list) and len(value) == 1
-    if key == "command" and is_list_of_one and "{port}" in str(value[0]):
+    is_command = not key.endswith("args")
+    if is_command and is_list_of_one and re.search(r"\{(port|slot)\}", str(value[0])):
         value = value[0]  # one string, put in brackets
     try:
         words = shlex.split(value.replace("\\\n", " ")) if isinstance(value, str) else value
@@ -131,12 +134,12 @@ def _words(key: str, value: Any, folder: Path) -> list[str]:
     if not isinstance(words, list) or not all(type(word) in (str, int, float) for word in words):
         raise ConfigError(f"{key} must be text, or a list of words; got {value!r}.")
     is_for_a_shell = isinstance(value, str) and words and re.match(r"\w+=", words[0])
-    if key == "command" and (is_for_a_shell or (isinstance(value, str) and _OF_A_SHELL & {*words})):
+    if is_command and (is_for_a_shell or (isinstance(value, str) and _OF_A_SHELL & {*words})):
         raise ConfigError(
-            "command runs with no shell. Set variables in env, and find its output in log_dir; or "
+            f"{key} runs with no shell. Set variables in env, and find its output in log_dir; or "
             'write ["sh", "-c", "..."].'
         )
     words = [os.path.expanduser(w) if str(w).startswith("~/") else str(w) for w in words]
-    if key == "command" and words and "/" in words[0]:
+    if is_command and words and "/" in words[0]:
         words[0] = str(folder / words[0])
     return words

@@ -94,6 +94,8 @@ class Updated:
 class EpisodeEnded:
     ticket: Ticket
     worked: bool
+    # The mean of the episode, if the holder has measured it.
+    step_seconds: float | None = None
 
 
 @dataclass(slots=True)
@@ -177,6 +179,13 @@ class Ordered:
 
 
 @dataclass(slots=True)
+class Joined:
+    """An attached server has come, for a drained slot or the one after the last."""
+
+    slot: int
+
+
+@dataclass(slots=True)
 class Ticked:
     pass
 
@@ -203,6 +212,7 @@ Event = (
     | Exited
     | Measured
     | Ordered
+    | Joined
     | Ticked
     | Closed
 )

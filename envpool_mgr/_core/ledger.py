@@ -25,7 +25,6 @@ class Ledger:
     def __init__(self, rules: Rules, slots: list[Slot], agenda: Agenda) -> None:
         self._capacity, self._is_attached = rules.capacity, rules.attached
         self._slots = slots
-        self._max_retries = max(LEAST_RETRIES, int(RETRY_SHARE * rules.size * rules.capacity))
         self._agenda = agenda
         self.waiters: OrderedDict[Ticket, tuple[str, float]] = OrderedDict()
         self.leases: dict[Ticket, Slot] = {}
@@ -178,7 +177,8 @@ class Ledger:
             offers, node = self._offers[min(self._offers)], self._nodes.get(ticket)
             nearby = (slot for slot in offers if slot.node == node) if node else iter(())
             return next(nearby, None) or next(iter(offers))
-        if ticket in self._budgeted and len(self._retries) >= self._max_retries:
+        most_retries = max(LEAST_RETRIES, int(RETRY_SHARE * len(self._slots) * self._capacity))
+        if ticket in self._budgeted and len(self._retries) >= most_retries:
             return None
         if preference.prefer is not None and preference.prefer not in preference.avoid:
             slot = self._slots[preference.prefer[0]]

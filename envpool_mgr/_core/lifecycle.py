@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections import deque
 from collections.abc import Callable
@@ -34,6 +35,7 @@ from envpool_mgr._core.rules import (
 )
 from envpool_mgr._core.shortage import Shortage
 from envpool_mgr._core.slot import TRANSITIONS, Slot, State
+from envpool_mgr._core.slowdown import Slowdown
 
 
 class Lifecycle:
@@ -53,7 +55,8 @@ class Lifecycle:
         self._ledger = ledger
         self._rng = rng
         self._give_up = give_up
-        self._shortage = Shortage(rules, agenda, give_up)
+        self._shortage = Shortage(rules, agenda, slots, give_up)
+        self.slowdown = Slowdown(rules.recycle.slowdown or math.inf)
         self._numbers = itertools.count(1)
         self.slots = slots
         self.last_failure: str | None = None
@@ -68,7 +71,7 @@ class Lifecycle:
 
     def start_queued(self) -> None:
         # Waiting for somebody else's server costs nothing, and must not hold up the others.
-        most = self._rules.size if self._rules.attached else self._rules.max_starting
+        most = len(self.slots) if self._rules.attached else self._rules.max_starting
         while self._queued and len(self._starting) < most:
             slot = self._queued.popleft()
             slot.generation += 1
@@ -76,6 +79,7 @@ class Lifecycle:
             slot.last_miss, slot.doubted, slot.episodes, slot.memory = "", False, 0, 0
             slot.has_stayers, slot.resting, slot.busy_replies = False, False, 0
             slot.is_prepared, slot.update = False, None
+            self.slowdown.forget(slot.index)
             if self._rules.recycle:  # the same in every run, since a new instance shows in results
                 rng = random.Random(f"{slot.index} {slot.generation}")
                 slot.limits = self._rules.recycle.staggered(rng)
@@ -181,10 +185,19 @@ class Lifecycle:
         if not slot.draining and len(self._recycling) < max(1, self._rules.size // 4):
             age = self._agenda.now - slot.launched_at
             due = slot.limits.reached(slot.episodes, age, slot.memory)
+            due = due or self.slowdown.due(slot.index)
             slot.draining = due if due and self._can_drain(slot) else None
         if slot.draining:
             self._recycling.add(slot)
             self._drain_on(slot)
+
+    def join(self, index: int) -> None:
+        if index == len(self.slots):
+            self.slots.append(Slot(index, self._agenda.now, "stopped"))
+        slot = self.slots[index]
+        slot.on_trial = slot.is_outlier = slot.misconfigured = False
+        slot.last_reason = slot.failed_at = None
+        self.order(slot, drained=False, force=False)
 
     def order(self, slot: Slot, *, drained: bool, force: bool) -> None:
         slot.drained, slot.failures = drained, 0

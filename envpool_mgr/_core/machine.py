@@ -106,9 +106,11 @@ class Machine:
                 self._requested(event)
             case events.Released():
                 self._released(event)
-            case events.EpisodeEnded(ticket, worked):
+            case events.EpisodeEnded(ticket, worked, step_seconds):
                 if (slot := self.ledger.leases.get(ticket)) is not None:
                     slot.has_stayers = True
+                    if step_seconds:
+                        self._lifecycle.slowdown.observe(slot.index, step_seconds)
                     self._count_episode(slot, worked)
                     self._lifecycle.recycle_if_due(slot)
             case events.Vouched(ticket):
@@ -146,6 +148,9 @@ class Machine:
             case events.Ordered(index, drained, force):
                 if self.ended is None:
                     self._lifecycle.order(self.slots[index], drained=drained, force=force)
+            case events.Joined(index):
+                if self.ended is None:
+                    self._lifecycle.join(index)
             case events.Closed():  # pragma: no branch  (there is no other event)
                 self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
 

@@ -15,9 +15,11 @@ _LOOK_AGAIN = 1.0
 class Shortage:
     """A slot is down from a failure until it is ready again."""
 
-    def __init__(self, rules: Rules, agenda: Agenda, give_up: Callable[[str], None]) -> None:
+    def __init__(
+        self, rules: Rules, agenda: Agenda, slots: list[Slot], give_up: Callable[[str], None]
+    ) -> None:
         self._rules = rules
-        self._agenda = agenda
+        self._agenda, self._slots = agenda, slots
         self._give_up = give_up
         self._down: dict[Slot, float] = {}
         self._on_probation: set[Slot] = set()
@@ -65,7 +67,7 @@ class Shortage:
         self._warned_of = min(self._warned_of, len(self._down))
 
     def _too_few(self, down: int) -> bool:
-        return self._rules.size - down < self._rules.min_ready
+        return len(self._slots) - down < self._rules.min_ready
 
     def _really_down(self) -> list[Slot]:
         return [slot for slot in self._down if slot not in self._on_probation]
@@ -78,7 +80,7 @@ class Shortage:
             return
         self._warned_of = len(self._down)
         message = (
-            f"Pool {self._rules.name!r} is degraded: {len(down)} of {self._rules.size} instances "
+            f"Pool {self._rules.name!r} is degraded: {len(down)} of {len(self._slots)} instances "
             f"are down. Slot {down[0].index}, down for {lasted:.0f} s, {down[0].last_failure}."
         )
         self._agenda.emit(Announce("warning", message))

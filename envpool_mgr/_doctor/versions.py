@@ -7,7 +7,7 @@ from importlib import metadata
 
 from envpool_mgr._doctor.findings import Finding
 
-_LEAST = {"gymnasium": "1.2", "ray": "2.61", "verifiers": "0.3.1", "carla": "0.9.15"}
+_LEAST = {"gymnasium": "1.2", "ray": "2.57", "verifiers": "0.3.1", "carla": "0.9.15"}
 
 
 def versions() -> Finding:

@@ -29,6 +29,8 @@ T = TypeVar("T")
 # So many failures of an env that has never worked are a bug, and not bad luck.
 _HOPELESS_TRIES = 3
 _POISON_INSTANCES = 3
+# So is the death of this many servers at their first use, or of fewer that took this long.
+_HOPELESS_SERVERS, _HOPELESS_SECONDS = 5, 15.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 _MOST_EARLY_CALLS = 1000
 # The user's own generator may be seeded, and a fault must not draw from it.
@@ -85,7 +87,8 @@ class Failover:
             ticket, own_seed = standbys.draw()
         guard.withdraw_offer()
         worked = episode.end()
-        if guard.state == "ready" and not await guard.tenure.may_go_on(worked):
+        step_seconds = await self._step_seconds()
+        if guard.state == "ready" and not await guard.tenure.may_go_on(worked, step_seconds):
             await guard.close_env("recycled")
         episode.check_budgets(self._plan.name, earlier := guard.last_fault)
         episode.seeds.next_reset(seed)
@@ -126,6 +129,15 @@ class Failover:
         guard.episode.next_start = Start(self.attributes, [], None)
         guard.expect_carried(setting.carried)
         return await self._retry("reset", attempt)
+
+    async def _step_seconds(self) -> float | None:
+        """Of the last episode, timed beside the env, so that waiting for a sibling is no part."""
+        claim = self.guard.tenure.claim if self.guard.state == "ready" else None
+        if claim is not None and claim.info.times_steps and claim.lost is None:
+            with contextlib.suppress(Faulted):
+                seconds: float | None = await self.guard.call("step_seconds", ())
+                return seconds
+        return None
 
     async def _trade(self, ticket: int) -> Step | None:
         """The first step of a standby's episode, if its env has become ours."""
@@ -268,7 +280,7 @@ class Failover:
         """Makes the attempt on one env after another, for up to `acquire_timeout`."""
         guard, now, limit = self.guard, self._host.now, self._plan.acquire_timeout
         deadline, earlier, hopeless, backoff = now() + limit, guard.last_fault, 0, 0.0
-        refusal = ""
+        refusal, deaths, began = "", 0, now()
         while True:
             may_repeat = True
             try:
@@ -290,6 +302,10 @@ class Failover:
                     raise _cannot_work(faulted.symptom) from None
                 if isinstance(what, _Reset):
                     what.check()
+                deaths = deaths + 1 if self._has_died_at_first_use(faulted) else 0
+                is_late = now() - began >= _HOPELESS_SECONDS
+                if deaths >= (_HOPELESS_TRIES if is_late else _HOPELESS_SERVERS):
+                    await self._give_up_if_never_used(deaths)
             except PoolUnavailable as error:
                 if guard.last_fault is earlier or now() < deadline:
                     raise
@@ -344,6 +360,24 @@ class Failover:
             return is_telling and not self.guard.episode.number
         is_own_crash = faulted.symptom.exit is not None and not faulted.fails_probe
         return is_own_crash and await self._host.recall() is None
+
+    def _has_died_at_first_use(self, faulted: Faulted) -> bool:
+        claim, symptom = self.guard.tenure.claim, faulted.symptom
+        if claim is None or self.guard.episode.number or symptom.is_elsewhere:
+            return False
+        # A single-use server is ended as soon as it hangs up, often before its exit is seen.
+        return claim.exit_code is not None or (
+            claim.info.single_use and symptom.kind == "disconnect"
+        )
+
+    async def _give_up_if_never_used(self, deaths: int) -> None:
+        assert self.guard.tenure.claim is not None
+        if (output := await self._host.output_if_never_used(self.guard.tenure.claim)) is not None:
+            await self.guard.close_env()
+            raise PoolUnavailable(
+                f"{deaths} servers of {self._plan.name!r} in a row have died at their first use, "
+                f"and none has ever worked. Last fault: {self.guard.last_fault}.\n{output}"
+            ) from None
 
     async def _let_go_of_lease(self) -> None:
         """Before its first episode a wrapper is in nobody's way: most are built long before use."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from pathlib import Path
 
 from envpool_mgr import _clock
-from envpool_mgr._backends.process import tree_memory
+from envpool_mgr._backends.keeper import TAIL_BYTES
+from envpool_mgr._backends.process import last_lines, read_end, tree_memory
 from envpool_mgr._env.child.overwrites import file_time
 from envpool_mgr._env.driver import drive_beside
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
@@ -78,6 +80,15 @@ class Host:
         serving = [slot for slot in status.slots if slot.state == "ready" and not slot.draining]
         has_seat = any(len(slot.holders) < self._pool.capacity for slot in serving)
         return has_seat and not status.waiters
+
+    async def output_if_never_used(self, claim: client.Claim) -> str | None:
+        """What the claim's server has printed, unless its pool has seen a step that worked."""
+        assert self._pool is not None
+        if (status := await client.status(self._pool)).counts.steps:
+            return None
+        log = next((slot.log_path for slot in status.slots if slot.slot == claim.slot), None)
+        output = last_lines(read_end(Path(log), TAIL_BYTES)) if log else ""
+        return f"Its log, {log}, ends:\n{output}" if output else status.summary
 
     async def recall(self) -> Description | None:
         """What the pool has heard from another wrapper with the same factory."""

@@ -147,10 +147,9 @@ class Standbys:
                 await standby.done.within(_LEAST_WAIT_SECONDS, standby.host.now)
             standby.stop.set()
         for standby in self._all:
-            await standby.done.within(KILL_SECONDS, standby.host.now)
-        for standby in (each for each in self._all if each.done.is_set):
-            with contextlib.suppress(Raised):  # the wrapper's own env will raise it too
-                await standby.failover.close()
+            if await standby.done.within(KILL_SECONDS, standby.host.now):
+                with contextlib.suppress(Raised):  # the wrapper's own env will raise it too
+                    await standby.failover.close()
 
     def drop(self) -> None:
         """As `close`, with no clean-up and no waiting."""

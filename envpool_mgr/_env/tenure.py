@@ -51,12 +51,13 @@ class Tenure:
             self._limits = self._limits.staggered(seeds.rng())
         self.episodes += 1
 
-    async def may_go_on(self, worked: bool) -> bool:
+    async def may_go_on(self, worked: bool, step_seconds: float | None) -> bool:
         """Between episodes: tells the pool how the last one went, and asks whether to go on."""
         self.had_bad_data &= not worked
         if self.episodes and self._limits and self._has_reached_limit():
             return False
-        if self.episodes and self.claim is not None and not await self.claim.renew(worked):
+        claim = self.claim
+        if self.episodes and claim is not None and not await claim.renew(worked, step_seconds):
             return False
         return not self.revoked.is_set
 

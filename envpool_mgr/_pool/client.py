@@ -6,6 +6,7 @@ The coroutines here belong to no event loop: `envpool_mgr._waiting` says how to 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from envpool_mgr._core.events import Accused, InstanceId, Outcome, Preference
 from envpool_mgr._errors import InstanceLost, PoolUnavailable, printable
 from envpool_mgr._observe.counts import Tally
 from envpool_mgr._observe.incidents import Incident
-from envpool_mgr._observe.status import PoolStatus
+from envpool_mgr._observe.status import PoolStatus, SlotStatus
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.holds import Holds
 from envpool_mgr._pool.info import PoolInfo
@@ -65,7 +66,7 @@ class Claim:
 
     @property
     def instance(self) -> InstanceId:
-        return self.slot, self.generation
+        return self.slot, self.generation + self._link.epoch
 
     @property
     def lost(self) -> str | None:
@@ -88,6 +89,7 @@ class Claim:
         return self._deal >= self._link.deal and self.lost is None
 
     async def request(self, timeout: float, preference: Preference | None, reuses: bool) -> None:
+        preference = preference and _for_pool(preference, self._link)
         message = messages.Acquire(self._number, timeout, self.holder, preference, reuses)
         try:
             granted = await _ask(self._link, message, timeout + _SLACK_SECONDS)
@@ -120,10 +122,12 @@ class Claim:
             timeout = 2 * self.info.timeouts["probe_timeout"] + _SLACK_SECONDS
         return bool(await self._probe(timeout))
 
-    async def renew(self, worked: bool) -> bool:
+    async def renew(self, worked: bool, step_seconds: float | None = None) -> bool:
         """Between episodes: tells the pool how the last one went, and asks whether to go on."""
         if self.info.recycles:
-            message = messages.EndEpisode(self._link.next_number(), self._number, worked)
+            message = messages.EndEpisode(
+                self._link.next_number(), self._number, worked, step_seconds
+            )
             with contextlib.suppress(PoolUnavailable):
                 return bool((await _ask(self._link, message, _BRIEF_SECONDS)).value)
         elif worked and not self._has_vouched:
@@ -194,7 +198,14 @@ async def status(info: PoolInfo, history: bool = False) -> PoolStatus:
         reply: messages.Status = await _ask(link, messages.GetStatus(link.next_number(), history))
         return reply.value
 
-    return await _patiently(info, ANSWER_SECONDS, attempt)
+    # A cluster's coordinator is soon back. Of a served pool, the caller asks whether it is there.
+    return await _patiently(info, ANSWER_SECONDS if info.node else 0.0, attempt)
+
+
+async def surviving(info: PoolInfo, instances: list[InstanceId]) -> list[SlotStatus]:
+    """The slots that still have one of these instances."""
+    slots, named = (await status(info)).slots, set(map(link_to(info).to_pool, instances))
+    return [slot for slot in slots if (slot.slot, slot.generation) in named]
 
 
 async def order(info: PoolInfo, slot: int, drained: bool, force: bool) -> PoolStatus:
@@ -236,7 +247,9 @@ def report(
 def accuse(info: PoolInfo, accusation: Accused) -> None:
     accusation.detail = printable(accusation.detail[:1000])
     with contextlib.suppress(PoolUnavailable):
-        link_to(info).tell(messages.Accuse(0, accusation))
+        link = link_to(info)
+        named = dataclasses.replace(accusation, instance=link.to_pool(accusation.instance))
+        link.tell(messages.Accuse(0, named))
 
 
 def holds(info: PoolInfo) -> Holds:
@@ -263,6 +276,16 @@ async def flush(info: PoolInfo) -> None:
         link = link_to(info)
         link.send_counts()
         await _ask(link, messages.Hello(link.next_number(), os.getpid(), info.node), _BRIEF_SECONDS)
+
+
+def _for_pool(preference: Preference, link: Link) -> Preference:
+    prefer = preference.prefer and link.to_pool(preference.prefer)
+    return dataclasses.replace(
+        preference,
+        avoid=tuple(map(link.to_pool, preference.avoid)),
+        prefer=prefer if prefer and prefer[1] > 0 else None,
+        skip=tuple(map(link.to_pool, preference.skip)),
+    )
 
 
 async def _ask(link: Link, message: messages.Request, timeout: float = ANSWER_SECONDS) -> Any:

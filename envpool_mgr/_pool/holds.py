@@ -20,8 +20,10 @@ class Holds:
         self._spans: deque[tuple[float, float]] = deque(maxlen=_MOST_SPANS)
         self._held_since: float | None = None
         self._aborting_until = -math.inf
+        self.has_heard_any = False
 
     def note(self, *, is_held: bool, aborts: bool) -> None:
+        self.has_heard_any = True
         if is_held and self._held_since is None:
             self._held_since = now()
         elif not is_held and self._held_since is not None:

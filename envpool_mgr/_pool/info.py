@@ -28,13 +28,20 @@ class PoolInfo:
     # In a cluster, the holder's node. `address` is then a relay there, which comes back by itself
     # unless a file beside it says that the pool is closed.
     node: str | None = None
+    times_steps: bool = False
+    # Its servers come and go, so `size` is only how it began.
+    is_elastic: bool = False
+    is_log_dir_temporary: bool = False
+    # The handle stands for whichever pool is published under `name`.
+    follows_name: bool = False
 
     @property
     def may_come_back(self) -> bool:
-        return self.node is not None and not os.path.exists(f"{self.address}.closed")
+        is_relayed = self.node is not None and not os.path.exists(f"{self.address}.closed")
+        return is_relayed or self.follows_name
 
     def explain_unreachable(self, error: OSError) -> str:
-        if self.may_come_back:
+        if self.node is not None and self.may_come_back:
             return (
                 f"Pool {self.name!r} does not answer on this node ({error.strerror}). Its "
                 "coordinator is restarting, or its driver has ended."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from envpool_mgr import _clock
@@ -50,6 +50,8 @@ class Instances:
         *,
         prepare: Callable[[Endpoint], object] | None,
         stop_timeout: float,
+        folder: str,
+        endpoints: Mapping[int, Endpoint],
     ) -> None:
         self._backend = backend
         self._rules = rules
@@ -57,11 +59,14 @@ class Instances:
         self._post = post
         self._prepare = prepare
         self.stop_timeout = stop_timeout
+        self._folder, self._endpoints = folder, endpoints
         self.lives: dict[int, Life] = {}
-        self._room = threading.Semaphore(rules.size + _MAX_STUCK_CALLS_IN_ALL)
+        self._room = threading.Semaphore(_MAX_STUCK_CALLS_IN_ALL)
 
     def run(self, work: commands.Work) -> None:
         if isinstance(work, commands.Start):
+            if work.slot not in self.lives:
+                self._room.release()  # each slot has room for one call besides those that hang
             self.lives[work.slot] = Life(work.generation)
         life = self.lives[work.slot]
 
@@ -104,7 +109,8 @@ class Instances:
         """Stops whatever still runs when the runtime ends without having done so. It blocks."""
         for life in self.lives.values():
             if life.start_returned.is_set():
-                self._stop(life, 0.0)
+                with contextlib.suppress(TimeoutError):  # its keeper goes on trying
+                    self._stop(life, 0.0)
 
     def _do(self, work: commands.Work, life: Life) -> None:
         match work:
@@ -127,7 +133,13 @@ class Instances:
 
         log = self._log_dir.log(slot, life.generation)
         launch = Launch(
-            slot=slot, generation=life.generation, host="127.0.0.1", log=log, on_exit=on_exit
+            slot=slot,
+            generation=life.generation,
+            host="127.0.0.1",
+            log=log,
+            on_exit=on_exit,
+            folder=self._folder,
+            endpoint=self._endpoints.get(slot),
         )
         try:
             life.instance = self._backend.start(launch)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._errors import describe_error
+from envpool_mgr._options import optional, seconds
 from envpool_mgr._pool.client import Claim
 from envpool_mgr._waiting import block
 
@@ -58,13 +59,16 @@ class Lease:
         """Has the pool probe the instance now, and blocks for the result."""
         return block(self._claim.passes_probe(timeout))
 
-    def renew(self, *, worked: bool = True) -> bool:
+    def renew(self, *, worked: bool = True, step_seconds: float | None = None) -> bool:
         """Call this between episodes. False means: release this lease, and take another.
 
         It lets the pool count episodes, and recycle or drain the instance. It blocks briefly, and
-        only if the pool has a recycling limit.
+        only if the pool has a recycling limit. `recycle_slowdown` needs the episode's mean
+        `step_seconds`.
         """
-        return block(self._claim.renew(worked))
+        return block(
+            self._claim.renew(worked, optional(seconds, "step_seconds", step_seconds, zero=True))
+        )
 
     def is_fault(self, error: BaseException) -> bool:
         """Whether `error` is a connection error, or one of the backend's faults."""

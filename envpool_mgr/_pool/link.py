@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import select
@@ -12,10 +13,11 @@ import time
 import weakref
 from collections import deque
 
+from envpool_mgr._core.events import InstanceId
 from envpool_mgr._errors import PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
 from envpool_mgr._observe.counts import Counts, Tally
-from envpool_mgr._pool import messages
+from envpool_mgr._pool import messages, registry
 from envpool_mgr._pool.holds import Holds
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._waiting import Signal
@@ -23,10 +25,11 @@ from envpool_mgr._waiting import Signal
 # How long the owner may take over an answer that needs no waiting. Its GIL may be taken.
 ANSWER_SECONDS = 60.0
 _COUNT_SECONDS = 0.25
+_epochs = itertools.count(0, 2**32)
 
 
 class Unreachable(PoolUnavailable):
-    """There is no link to the pool. In a cluster, there soon may be again."""
+    """There is no link to the pool. If the pool `may_come_back`, there soon may be again."""
 
 
 class LeaseNews:
@@ -46,6 +49,8 @@ class Link:
         # Why the pool can no longer be reached.
         self.lost: str | None = None
         self._numbers = itertools.count(1)
+        # It is added to each generation, so no instance is taken for one of an earlier pool.
+        self.epoch = next(_epochs)
         self.deal = 0
         self.holds = Holds()
         self._in_flight = 0
@@ -70,6 +75,10 @@ class Link:
 
     def next_number(self) -> int:
         return next(self._numbers)
+
+    def to_pool(self, instance: InstanceId) -> InstanceId:
+        """The pool's name for a `Claim.instance`. An earlier pool's has a negative generation."""
+        return instance[0], instance[1] - self.epoch
 
     def tell(self, message: messages.Request) -> None:
         """Sends without blocking. If the pool is gone, nothing happens."""
@@ -182,6 +191,17 @@ class Link:
         self.lost = "This lease belongs to the process that this one was forked from."
 
 
+def _bars_successor(link: Link) -> bool:
+    return link.info.follows_name and link.holds.has_heard_any
+
+
+def _current(info: PoolInfo) -> PoolInfo:
+    if not info.follows_name or info.hostname != socket.gethostname():
+        return info
+    with registry.turn():
+        return dataclasses.replace(registry.look_up(info.name) or info, follows_name=True)
+
+
 class _Links:
     _links: dict[str, Link]
 
@@ -192,9 +212,19 @@ class _Links:
     def to(self, info: PoolInfo) -> Link:
         with self._lock:
             link = self._links.get(info.address)
-            if link is None or link.lost is not None:
-                self._links = {at: live for at, live in self._links.items() if live.lost is None}
-                link = self._links[info.address] = Link(info)
+            if link is not None and link.lost is None:
+                return link
+            if link is not None and _bars_successor(link):
+                raise PoolUnavailable(
+                    f"{link.lost} Its replicas had been updated, which a new pool of that name "
+                    "knows nothing of. Connect again, and send the update anew."
+                )
+            self._links = {
+                address: kept
+                for address, kept in self._links.items()
+                if kept.lost is None or _bars_successor(kept)
+            }
+            link = self._links[info.address] = Link(_current(info))
             return link
 
     def _forget(self) -> None:

@@ -66,6 +66,7 @@ class Broadcast(Message):
 class EndEpisode(Message):
     lease: int
     worked: bool
+    step_seconds: float | None = None
 
 
 class Vouch(Message):
@@ -145,7 +146,7 @@ class Granted(Message):
 class Refused(Message):
     message: str
     exhausted: bool = False
-    # It is the link's own answer, since the pool has gone.
+    # The pool is going or has gone, and another may take its place.
     unreachable: bool = False
 
 

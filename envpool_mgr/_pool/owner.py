@@ -22,6 +22,7 @@ from envpool_mgr._loop_thread import AwakeLoop, call_from_thread, close_loop
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool import messages
+from envpool_mgr._pool.roster import Roster
 from envpool_mgr._pool.runtime import Runtime
 
 logger = logging.getLogger("envpool_mgr.pool")
@@ -41,6 +42,7 @@ class Owner:
         *,
         prepare: Callable[[Endpoint], object] | None,
         stop_timeout: float,
+        roster: Roster | None,
     ) -> None:
         self.pid = os.getpid()
         self.last_status: PoolStatus | None = None
@@ -60,7 +62,14 @@ class Owner:
         self.loop = AwakeLoop()
         self.loop.set_exception_handler(self._crashed)
         self.runtime = Runtime(
-            self.loop, backend, rules, log_dir, prepare=prepare, stop_timeout=stop_timeout
+            self.loop,
+            backend,
+            rules,
+            log_dir,
+            prepare=prepare,
+            stop_timeout=stop_timeout,
+            folder=self._folder,
+            roster=roster,
         )
         self._connections: set[_Connection] = set()
         self._thread = threading.Thread(target=self._run, name="envpool-runtime", daemon=True)
@@ -83,10 +92,10 @@ class Owner:
             self.last_status = self.runtime.status()
             close_loop(self.loop)
             self._listener.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
             for connection in self._connections:
                 connection.sock.close()
             self.runtime.instances.stop_leftovers()
+            shutil.rmtree(self._folder, ignore_errors=True)
             self._log_dir.close()
 
     def _accept(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import dataclasses
 import logging
 import os
 import socket
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import _clock
+from envpool_mgr._backends.attached import source_of
 from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import dump_rule
@@ -20,10 +23,19 @@ from envpool_mgr._core.rules import LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
 from envpool_mgr._observe.status import PoolStatus
-from envpool_mgr._options import DEFAULT_TIMEOUTS, RecycleLimits, count, pool_name, seconds
+from envpool_mgr._options import (
+    DEFAULT_TIMEOUTS,
+    MAX_SLOTS,
+    RecycleLimits,
+    count,
+    pool_name,
+    seconds,
+)
 from envpool_mgr._pool import client, messages, registry
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.lease import Lease
+from envpool_mgr._pool.link import Unreachable, link_to
+from envpool_mgr._pool.roster import Roster
 from envpool_mgr._waiting import block
 
 if TYPE_CHECKING:
@@ -32,13 +44,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("envpool_mgr.pool")
 
-_MAX_SIZE = 10_000
 _BACKEND_DEFAULTS = {
     **DEFAULT_TIMEOUTS,
     "max_starting": 8,
     "recycle_episodes": None,
     "recycle_age": None,
     "recycle_memory": None,
+    "recycle_slowdown": None,
 }
 
 
@@ -70,6 +82,8 @@ class Pool:
         recycle_episodes: Replace an instance, between episodes, after about so many of them.
         recycle_age: Likewise, after about this long.
         recycle_memory: Likewise, once its process tree holds so many bytes.
+        recycle_slowdown: Likewise, once its steps take so many times as long as they did at first,
+            unless a restart has proved to be no cure.
         log_dir: Where logs and the incident journal go. By default a temporary folder, which is
             kept only if something failed.
         log_max_bytes: The size at which a log or the journal is rotated. One older file is kept.
@@ -104,6 +118,7 @@ class Pool:
         recycle_episodes: int | None = None,
         recycle_age: float | None = None,
         recycle_memory: int | None = None,
+        recycle_slowdown: float | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         log_max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
@@ -119,9 +134,15 @@ class Pool:
             recycle_episodes=recycle_episodes,
             recycle_age=recycle_age,
             recycle_memory=recycle_memory,
+            recycle_slowdown=recycle_slowdown,
         )
         timeouts = {option: seconds(option, chosen[option]) for option in DEFAULT_TIMEOUTS}
-        size = count("size", (backend.size or 1) if size is None else size, most=_MAX_SIZE)
+        roster = None
+        if (source := source_of(backend)) is not None:
+            if size is not None or min_ready:
+                raise ConfigError("size and min_ready need a fixed list of addresses.")
+            size = (roster := Roster(name, source)).first_size
+        size = count("size", (backend.size or 1) if size is None else size, most=MAX_SLOTS)
         rules = Rules(
             name=pool_name(name),
             size=size,
@@ -141,7 +162,10 @@ class Pool:
             min_ready=count("min_ready", min_ready, least=0, most=size),
             min_ready_grace=seconds("min_ready_grace", min_ready_grace),
             recycle=RecycleLimits.checked(
-                chosen["recycle_episodes"], chosen["recycle_age"], chosen["recycle_memory"]
+                chosen["recycle_episodes"],
+                chosen["recycle_age"],
+                chosen["recycle_memory"],
+                chosen["recycle_slowdown"],
             ),
         )
         _check_fit(backend, rules)
@@ -152,7 +176,9 @@ class Pool:
             name, checked_path(log_dir), count("log_max_bytes", log_max_bytes, least=4096)
         )
 
-        owner = Owner(backend, rules, logs, prepare=prepare, stop_timeout=stop_timeout)
+        owner = Owner(
+            backend, rules, logs, prepare=prepare, stop_timeout=stop_timeout, roster=roster
+        )
         info = PoolInfo(
             name=name,
             backend=backend.describe(),
@@ -167,6 +193,9 @@ class Pool:
             recycles=bool(rules.recycle),
             timeouts=timeouts,
             fault_on=fault_on,
+            times_steps=rules.recycle.slowdown is not None,
+            is_elastic=roster is not None,
+            is_log_dir_temporary=log_dir is None,
         )
         self.__setstate__(info)
         self._owner: Owner | None = owner
@@ -188,11 +217,12 @@ class Pool:
     def connect(name: str) -> Pool:
         """A handle to the pool that you have published on this machine under `name`.
 
-        Raises `PoolUnavailable` if there is none.
+        Raises `PoolUnavailable` if there is none. If that pool ends, requests wait up to their
+        time-out for the next one of that name.
         """
         with registry.turn():
             if (info := registry.look_up(name)) is not None:
-                return handle_to(info)
+                return handle_to(dataclasses.replace(info, follows_name=True))
             others = ", ".join(map(repr, registry.live_names())) or "none"
         raise PoolUnavailable(
             f"No pool named {name!r} is published by this user on this machine. Those that are: "
@@ -231,16 +261,19 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return self._info.size
+        if self._current().is_elastic:
+            with contextlib.suppress(PoolUnavailable):
+                return self.status().size
+        return self._current().size
 
     @property
     def capacity(self) -> int:
-        return self._info.capacity
+        return self._current().capacity
 
     @property
     def log_dir(self) -> Path:
         """The folder with each slot's log and the incident journal."""
-        return Path(self._info.log_dir)
+        return Path(self._current().log_dir)
 
     def lease(self, *, timeout: float | None = None, holder: str | None = None) -> Lease:
         """Blocks until an instance is free, and leases it.
@@ -254,7 +287,8 @@ class Pool:
         """Blocks until all undrained slots are ready. Raises `PoolUnavailable` as `lease` does."""
         timeout = self._timeout(timeout)
         started, warn_after = _clock.now(), LONG_WAIT_SECONDS
-        while (status := self.status()).ready < status.desired:
+        least = int(self._info.is_elastic)
+        while (status := self._status_by(started + timeout)).ready < max(status.desired, least):
             waited = _clock.now() - started
             if status.ended is not None:
                 raise PoolUnavailable(status.ended)
@@ -339,7 +373,7 @@ class Pool:
         self._servers: list[MetricsServer] = []
 
     def __repr__(self) -> str:
-        return f"<Pool {self.name!r} of {self.size}, owned by process {self._info.owner_pid}>"
+        return f"<Pool {self.name!r} of {self._info.size}, owned by process {self._info.owner_pid}>"
 
     def _order(self, slot: int, drained: bool, force: bool, timeout: float | None) -> None:
         slot, timeout = count("slot", slot, least=0, most=self.size - 1), self._timeout(timeout)
@@ -358,6 +392,19 @@ class Pool:
                 )
             time.sleep(0.02)
         raise PoolUnavailable(status.ended)
+
+    def _current(self) -> PoolInfo:
+        if self._info.follows_name:
+            with contextlib.suppress(PoolUnavailable):
+                return link_to(self._info).info
+        return self._info
+
+    def _status_by(self, deadline: float) -> PoolStatus:
+        while self._info.follows_name and _clock.now() < deadline:
+            with contextlib.suppress(Unreachable):
+                return self.status()
+            time.sleep(0.1)
+        return self.status()
 
     def _timeout(self, timeout: float | None) -> float:
         if timeout is None:
@@ -399,6 +446,6 @@ def _check_fit(backend: Backend, rules: Rules) -> None:
         raise ConfigError(f"capacity must be 1 for a single-use backend; got {rules.capacity}.")
     if rules.attached and rules.recycle:
         raise ConfigError(
-            "recycle_episodes, recycle_age and recycle_memory need servers that the pool "
-            "launches: it never restarts an attached one."
+            "recycle_episodes, recycle_age, recycle_memory and recycle_slowdown need servers that "
+            "the pool launches: it never restarts an attached one."
         )

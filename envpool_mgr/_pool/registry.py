@@ -63,6 +63,16 @@ def look_up(name: str) -> PoolInfo | None:
         raise ConfigError(f"Pool {name!r} is run by another version: {error}.") from None
 
 
+def left_behind(name: str) -> PoolInfo | None:
+    """The pool of that name whose owner was killed. Call it during `turn`."""
+    with (
+        contextlib.suppress(FileNotFoundError, msgspec.DecodeError),
+        _open(_folder() / f"{pool_name(name)}.json", "rb") as file,
+    ):
+        return msgspec.json.decode(file.read(), type=PoolInfo) if _try_lock(file) else None
+    return None
+
+
 def live_names() -> list[str]:
     """Call it during `turn`."""
     return sorted(path.stem for path in _folder().glob("*.json") if look_up(path.stem))

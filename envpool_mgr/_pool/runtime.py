@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import logging
 import random
@@ -26,6 +27,7 @@ from envpool_mgr._pool import messages
 from envpool_mgr._pool.instances import Instances
 from envpool_mgr._pool.notes import Notes
 from envpool_mgr._pool.recorder import Recorder
+from envpool_mgr._pool.roster import Roster
 from envpool_mgr._pool.updater import Updater
 
 logger = logging.getLogger("envpool_mgr.pool")
@@ -55,14 +57,24 @@ class Runtime:
         *,
         prepare: Callable[[Endpoint], object] | None,
         stop_timeout: float,
+        folder: str,
+        roster: Roster | None,
     ) -> None:
+        self._roster = roster
         self._loop = loop
         self._rules = rules
         self._started_at = time.time()
         self._log_dir = log_dir
         self._machine = Machine(rules, loop.time(), random.Random())
         self.instances = Instances(
-            backend, rules, log_dir, self.post, prepare=prepare, stop_timeout=stop_timeout
+            backend,
+            rules,
+            log_dir,
+            self.post,
+            prepare=prepare,
+            stop_timeout=stop_timeout,
+            folder=folder,
+            endpoints=roster.endpoints if roster else {},
         )
         self._updater = Updater(loop, self._machine, self.instances, self._dispatch, self._probe)
         self._held = messages.Held(0, is_held=False, aborts=False)
@@ -82,6 +94,11 @@ class Runtime:
         self.finished = threading.Event()
 
     def start(self) -> None:
+        if self._roster is not None:
+            for vacant in self._roster.vacant:
+                self._dispatch(events.Ordered(vacant, drained=True, force=False))
+            follow = functools.partial(self._follow, self._roster)
+            threading.Thread(target=follow, name="envpool-roster", daemon=True).start()
         self._dispatch(events.Ticked())
         self._watch()
         if self._rules.recycle.memory:
@@ -124,14 +141,14 @@ class Runtime:
             case messages.Release(_, lease, outcome, detail):
                 self._dispatch(events.Released(Ticket(holder, lease), outcome, detail))
             case messages.Accuse(_, accusation):
-                if 0 <= accusation.instance[0] < self._rules.size:
+                if 0 <= accusation.instance[0] < len(self._machine.slots):
                     self._dispatch(accusation)
             case messages.Await(_, lease, is_awaited):
                 self._dispatch(events.Awaited(Ticket(holder, lease), is_awaited))
             case messages.Broadcast():
                 return self._updater.broadcast(message, lambda reply: self._send(holder, reply))
-            case messages.EndEpisode(_, lease, worked):
-                self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked))
+            case messages.EndEpisode(_, lease, worked, step_seconds):
+                self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked, step_seconds))
                 value = self._machine.may_keep(Ticket(holder, lease))
             case messages.Vouch(_, lease):
                 self._dispatch(events.Vouched(Ticket(holder, lease)))
@@ -144,7 +161,7 @@ class Runtime:
                 self._recorder.record(incident, episode)
             case messages.Hello(_, pid, node):
                 self._holders[holder].pid, self._holders[holder].node = pid, node
-                if self._held.is_held:
+                if self._held.is_held or self._updater.record.latest:
                     self._send(holder, self._held)
             case messages.Recall(_, key):
                 value = self._notes.read(key, holder)
@@ -156,7 +173,9 @@ class Runtime:
         return PoolStatus(
             name=self._rules.name,
             started_at=self._started_at,
-            slots=tuple(self._slot_status(index, history) for index in range(self._rules.size)),
+            slots=tuple(
+                self._slot_status(index, history) for index in range(len(self._machine.slots))
+            ),
             page=(self._notes.read(messages.PAGE_NOTE) or b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
             incidents=tuple(self._recorder.recent) if history else (),
@@ -172,7 +191,9 @@ class Runtime:
 
     def _order(self, holder: int, order: messages.Order) -> None:
         refusal: str | None = f"There is no slot {order.slot}."
-        if 0 <= order.slot < self._rules.size:
+        if self._roster is not None and order.slot in self._roster.vacant:
+            refusal = f"Slot {order.slot} has no server: its address is no longer listed."
+        elif 0 <= order.slot < len(self._machine.slots):
             obstacle = self._machine.obstacle_to_draining(order.slot, self._reusers)
             refusal = None if order.force else obstacle
         if refusal is not None:
@@ -236,7 +257,12 @@ class Runtime:
             case commands.Work():
                 self.instances.run(command)
             case commands.Refuse(ticket, text, exhausted):
-                refused = messages.Refused(ticket.number, text + self._pointer(), exhausted)
+                refused = messages.Refused(
+                    ticket.number,
+                    text + self._pointer(),
+                    exhausted,
+                    unreachable=self._on_stopped is not None,
+                )
                 self._send(ticket.holder, refused)
             case commands.Reshuffle():
                 self._deal += 1
@@ -307,6 +333,15 @@ class Runtime:
                 for ticket in list(slot.awaited):  # it is not busy with these
                     self._dispatch(events.Awaited(ticket, is_awaited=False))
         self._loop.call_later(min(1.0, self._rules.lease_timeout / 4), self._watch)
+
+    def _follow(self, roster: Roster) -> None:
+        def apply(listed: list[Endpoint]) -> None:
+            for event in roster.changes(listed, self._machine.slots):
+                self._dispatch(event)
+
+        while not self.finished.wait(self._rules.probe_interval):
+            if (listed := roster.ask()) is not None:
+                call_from_thread(self._loop, functools.partial(apply, listed))
 
     def _measure(self) -> None:
         while not self.finished.wait(self._rules.probe_interval):

@@ -80,10 +80,8 @@ class Poison:
         deadline = _clock.now() + self._probe_timeout + 1
         while _clock.now() < deadline:
             await asyncio.sleep(_SETTLE_SECONDS)
-            slots = (await leases.run(client.status(leases.info))).slots
-            left = {
-                slots[i].state for i, generation in instances if slots[i].generation == generation
-            }
+            slots = await leases.run(client.surviving(leases.info, instances))
+            left = {slot.state for slot in slots}
             if "suspect" not in left:
                 return "ready" not in left
         return False

@@ -89,13 +89,13 @@ def test_proxies():
     [
         ({}, ""),
         ({"gymnasium": "1.4.0"}, "gymnasium==1.2.2"),
-        ({"ray": "2.9.0"}, "ray>=2.61"),
+        ({"ray": "2.9.0"}, "ray>=2.57"),
         ({"verifiers": "0.1.8"}, "verifiers>=0.3.1"),
         ({"carla": "0.9.5"}, "carla>=0.9.15"),
     ],
 )
 def test_versions(tmp_path, monkeypatch, change, remedy):
-    fitting = {"gymnasium": "1.2.2", "ray": "2.61.0", "verifiers": "0.4.0", "carla": "0.10.0"}
+    fitting = {"gymnasium": "1.2.2", "ray": "2.57.0", "verifiers": "0.4.0", "carla": "0.10.0"}
     for name, version in {**fitting, "dm_tree": "0.1", **change}.items():
         (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
         needs = 'Requires-Dist: gymnasium==1.2.2; extra == "rllib"\n' * (name == "ray")

@@ -116,3 +116,13 @@ def test_a_standby_that_hangs_holds_up_neither_a_reset_nor_the_end():
     world.run(world.failover.close())
     assert world.time - began < 6
     assert all(claim.outcome for claim in world.claims)
+
+
+def test_a_standby_whose_thread_does_not_stop_is_left_to_that_thread():
+    world = started(reset_timeout=1000)
+    world.fate, world.beside = fates(reset="hang"), lambda work, stop: world.in_background(work)
+    next_episode(world)
+    began = world.time
+    world.run(world.failover.close())
+    assert world.time - began < 15
+    assert world.standbys[0].failover.guard.state == "resetting"

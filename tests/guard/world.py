@@ -126,6 +126,8 @@ class FakeWorker:
             ends = operation != "reset" and (operation != "step" or args[0] % 5 == 4)
             history = "other" if fate == "differs" else self.history
             self.answer = (self.pid, next(self.count), args[0], history), 1.0, ends, False, {}
+        elif operation == "step_seconds":
+            self.answer = (0.25,)
         elif operation == "build":
             self.answer = (DESCRIPTION if args[-1] else None,)
         else:
@@ -137,10 +139,9 @@ class FakeClaim:
     holder = "env 1"
     # Whose server it is, once that is built.
     worker = None
-    info = SimpleNamespace(capacity=1)
 
     def __init__(self, world):
-        self.world = world
+        self.world, self.info = world, world.info
         self.instance = self.slot, self.generation = 0, len(world.claims)
         self.revoked, self.reclaimed = Signal(), Signal()
         self.outcome, self.is_offered, self.exit_code = None, False, None
@@ -167,7 +168,8 @@ class FakeClaim:
         await self.revoked.within(0.1 if passes else timeout, self.world.now)
         return passes and self.lost is None
 
-    async def renew(self, worked):
+    async def renew(self, worked, step_seconds):
+        self.step_seconds = step_seconds
         return self.lost is None and not self.reclaimed.is_set
 
     def offer(self, is_offered):
@@ -226,6 +228,8 @@ class World:
         self.guard = self.failover.guard
         self.guard.__class__, self.guard.moves = WatchedGuard, self.moves
         self.standbys, self.room = [], True
+        self.info = SimpleNamespace(capacity=1, single_use=False, times_steps=False)
+        self.output = None
         if self.plan.standby:
             self.failover.join(Standbys(self.plan.standby, self._standby))
 
@@ -266,6 +270,9 @@ class World:
         if fate in ("hang", "refused"):
             raise PoolUnavailable("no instance")
         return FakeClaim(self)
+
+    async def output_if_never_used(self, claim):
+        return self.output
 
     async def recall(self):
         return self.known if self.plan.pool else None

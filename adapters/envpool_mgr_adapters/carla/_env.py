@@ -12,12 +12,12 @@ import gymnasium as gym
 from envpool_mgr import ConfigError, Endpoint
 from envpool_mgr.extend import current_deadlines, is_connection_error
 from envpool_mgr_adapters.carla._client import connect, load_carla, traffic_manager_port
-from envpool_mgr_adapters.carla._probe import CarlaProbe
 from envpool_mgr_adapters.carla._sensors import Mounted, Sensor
 
 # What a client can leave behind, in the order in which it must go.
 _SPAWNED = ("controller.*", "sensor.*", "walker.*", "vehicle.*")
 _FIRST_READING_SECONDS = 0.25
+_GOODBYE_SECONDS = 2.0
 
 
 class CarlaEnv(gym.Env[Any, Any], abc.ABC):
@@ -162,8 +162,10 @@ class CarlaEnv(gym.Env[Any, Any], abc.ABC):
     def close(self) -> None:
         """Leaves a healthy server empty and asynchronous, and a failed one alone."""
         # On a dead server each destroy takes a whole time-out, and shut_down aborts the process.
-        healthy = not self._cut_off and CarlaProbe(check_version=False)(self._endpoint)
-        if healthy:
+        if not self._cut_off:
+            with contextlib.suppress(RuntimeError), self._talking(_GOODBYE_SECONDS):
+                self.world.get_settings()
+        if not self._cut_off:
             with self._talking(self._deadlines.step_timeout):
                 self._clear()
                 if self.traffic_manager is not None:

@@ -12,7 +12,12 @@ import numpy as np
 
 from envpool_mgr_adapters.carla._client import load_carla
 
-_EVENT_SENSORS = ("sensor.other.collision", "sensor.other.lane_invasion", "sensor.other.obstacle")
+_EVENT_SENSORS = (
+    "sensor.camera.dvs",
+    "sensor.other.collision",
+    "sensor.other.lane_invasion",
+    "sensor.other.obstacle",
+)
 _MAX_READINGS = 256
 
 

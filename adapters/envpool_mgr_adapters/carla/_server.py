@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,22 +10,26 @@ from types import MappingProxyType
 from typing import Any
 
 from envpool_mgr import Command, ConfigError
+from envpool_mgr_adapters.carla import _images
 from envpool_mgr_adapters.carla._client import PORTS
 from envpool_mgr_adapters.carla._probe import CarlaProbe
 from envpool_mgr_adapters.carla._versions import check_versions, installed_client, release_of
 
-# Of 0.9 and of 0.10.
-_SCRIPTS = ("CarlaUE4.sh", "CarlaUnreal.sh")
+logger = logging.getLogger("envpool_mgr.carla")
 
 
 class CarlaServer(Command):
     """Runs CARLA 0.9.x or 0.10 off screen in each slot, on four ports in a row.
 
     Args:
-        path: CARLA's folder, or its launch script. By default, the variable `CARLA_ROOT`.
+        path: CARLA's folder, or its launch script. By default, the variable `CARLA_ROOT`. With
+            an `image` it is the place in there, by default that of the official ones.
+        image: A Docker image, or an Apptainer one, to run CARLA from.
+        engine: `"docker"` or `"apptainer"`. By default the second for a `.sif` file.
+        engine_args: Further arguments of `docker run` or `apptainer exec`.
         gpus: Device numbers, or how many, dealt out over the slots. By default those in
             `CUDA_VISIBLE_DEVICES`, or else all of NVIDIA's.
-        quality: `"Low"` or `"Epic"`.
+        quality: `"Low"` or `"Epic"`. By default CARLA's own: Low is reported to crash off screen.
         args: Further arguments of the server.
         check_version: Refuse a server of another release than the installed `carla` package.
         allow_root: For a script that drops root's rights itself. CARLA will not run with them.
@@ -36,12 +41,9 @@ class CarlaServer(Command):
 
     defaults = MappingProxyType(
         {
-            # A first boot compiles shaders for minutes, and boots slow each other down.
-            "startup_timeout": 600.0,
-            "acquire_timeout": 1200.0,
+            **CarlaProbe.defaults,
+            # Boots slow each other down.
             "max_starting": 1,
-            "probe_interval": 5.0,
-            "probe_timeout": 10.0,
             # It leaks.
             "recycle_episodes": 500,
             "recycle_age": 4 * 3600.0,
@@ -53,38 +55,68 @@ class CarlaServer(Command):
         path: str | os.PathLike[str] | None = None,
         *,
         gpus: int | Sequence[int | str] | None = None,
-        quality: str = "Low",
+        image: str | None = None,
+        engine: str | None = None,
+        engine_args: Sequence[str] = (),
+        quality: str | None = None,
         args: Sequence[str] = (),
         check_version: bool = True,
         allow_root: bool = False,
         env: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        script = _find_script(path)
-        if os.geteuid() == 0 and not allow_root:
+        if image is None:
+            if engine or engine_args:
+                raise ConfigError("engine and engine_args need an image.")
+            script = _find_script(path)
+            version = _packaged_version(script.parent)
+        else:
+            engine = _images.engine_for(image := os.fspath(image), engine)
+            version = image.rpartition("/")[2]
+        if os.geteuid() == 0 and not allow_root and engine != "docker":
             raise ConfigError(
                 "CARLA refuses to run as root. Run this as another user (in Docker, with --user), "
                 "or start CARLA as one and pool it with Attached."
             )
-        version = _packaged_version(script.parent)
         if check_version:
             check_versions(installed_client(), version)
-        if quality not in ("Low", "Epic"):
+        if quality not in (None, "Low", "Epic"):
             raise ConfigError(f"quality must be 'Low' or 'Epic'; got {quality!r}.")
         if isinstance(args, str) or any("rpc-port" in arg or "world-port" in arg for arg in args):
             raise ConfigError("args must be a list, and set no port: use first_port for that.")
+        if isinstance(engine_args, str):
+            raise ConfigError("engine_args must be a list.")
 
-        gpus = _visible_gpus() if gpus is None else gpus
-        argv = ["-carla-rpc-port={port}", "-nosound", f"-quality-level={quality}"]
-        if gpus is not None:
+        if gpus is None and (gpus := _visible_gpus()) and engine != "docker":
+            _warn_of_numbering(gpus)
+        argv = ["-carla-rpc-port={port}", "-nosound"]
+        if quality is not None:
+            argv.append(f"-quality-level={quality}")
+        if gpus is not None and engine != "docker":
             argv.append("-graphicsadapter={gpu}")  # Vulkan ignores CUDA_VISIBLE_DEVICES
         if (release_of(version) or (1,)) >= (0, 9, 12):
             argv.append("-RenderOffScreen")
         else:
             argv.append("-opengl")
             env = {"DISPLAY": "", **(env or {})}
-        usual = {"probe": CarlaProbe(check_version=check_version), "ports": PORTS}
-        super().__init__([script, *argv, *args], gpus=gpus, env=env, **{**usual, **options})
+        usual: dict[str, Any] = {"probe": CarlaProbe(check_version=check_version), "ports": PORTS}
+        if image is None:
+            program = [str(script)]
+        elif engine == "docker":
+            before, usual["stop"] = _images.docker(bool(gpus), env or ()), _images.DOCKER_STOP
+            program = [*before, *engine_args, image, *_images.launcher(path)]
+        else:
+            program = [*_images.apptainer(), *engine_args, image, *_images.launcher(path)]
+        super().__init__([*program, *argv, *args], gpus=gpus, env=env, **{**usual, **options})
+
+
+def _warn_of_numbering(gpus: Sequence[int | str]) -> None:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        logger.warning(
+            "CARLA takes Vulkan's numbers for GPUs, and is given %s from CUDA_VISIBLE_DEVICES. "
+            "Those may be other cards: compare with `vulkaninfo --summary`, and set gpus.",
+            ", ".join(map(str, gpus)),
+        )
 
 
 def _find_script(path: str | os.PathLike[str] | None) -> Path:
@@ -95,9 +127,13 @@ def _find_script(path: str | os.PathLike[str] | None) -> Path:
     place = Path(given).expanduser().absolute()
     if not place.exists():
         raise ConfigError(f"{source} is {str(place)!r}, which does not exist.")
-    script = next((f for f in (place, *(place / name for name in _SCRIPTS)) if f.is_file()), None)
+    script = next(
+        (f for f in (place, *(place / name for name in _images.SCRIPTS)) if f.is_file()), None
+    )
     if script is None:
-        raise ConfigError(f"{source} is {str(place)!r}, which has no {' or '.join(_SCRIPTS)}.")
+        raise ConfigError(
+            f"{source} is {str(place)!r}, which has no {' or '.join(_images.SCRIPTS)}."
+        )
     if not os.access(script, os.X_OK):
         raise ConfigError(f"{script} may not be run. Mend that with: chmod +x")
     return script

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from importlib import metadata
 
 from envpool_mgr import ConfigError
+
+# The newest Python for which PyPI has a wheel, of the releases that have one for 3.10.
+_ON_PYPI = {"0.9.15": (3, 10), "0.9.16": (3, 12)}
 
 
 def release_of(version: str | None) -> tuple[int, ...] | None:
@@ -29,8 +33,13 @@ def check_versions(client: str | None, server: str | None) -> None:
     ours, theirs = release_of(client), release_of(server)
     if ours and theirs and ours != theirs:
         have, wanted = (".".join(map(str, release)) for release in (ours, theirs))
+        advice = (
+            f"Install carla=={wanted}."
+            if sys.version_info[:2] <= _ON_PYPI.get(wanted, ())
+            else "PyPI has no such client for this Python: install the wheel in the server's "
+            f"PythonAPI/carla/dist if one fits, or run a server of version {have}."
+        )
         raise ConfigError(
             f"The CARLA server is version {wanted}, but the carla package is {have}, and would "
-            f"crash on it. Install carla=={wanted}, or the wheel in the server's "
-            "PythonAPI/carla/dist."
+            f"crash on it. {advice}"
         )

@@ -146,13 +146,18 @@ class Placed(Backend):
         assert isinstance(instance, _Remote)
         if instance.is_stopped:
             return
-        instance.is_stopped = True
+        instance.is_stopped, error = True, None
         with contextlib.suppress(Exception):
             if instance.has_settled.is_set():
-                _call(instance.supervisor, grace + _STOP_SECONDS, "stop", grace)
-            if instance.has_passed:  # or its node may be the trouble, so Ray chooses again
+                asked = instance.supervisor.call.remote("stop", grace)
+                _, error = asked.future().result(grace + _STOP_SECONDS)
+            # If it has never passed, its node may be the trouble, so Ray chooses again.
+            if instance.has_passed and error is None:
                 self._keep_briefly(instance)
                 return
+        if error is not None:  # its supervisor lives, and says that something is left
+            instance.is_stopped = False
+            raise load_error(error, "on the instance's node")
         ray.kill(instance.supervisor)  # and its keeper then ends the instance
 
     def describe(self) -> str:

@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import math
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,7 @@ class InnerEnv:
     _env: gym.Env[Any, Any]
 
     def __init__(self, *, has_own_process: bool = False) -> None:
+        self._timed: tuple[int, float] | None = None
         self._has_own_process = has_own_process
         self._rules = [as_predicate(None)]
         self._simulators: OwnSimulators | None = None
@@ -175,6 +177,19 @@ class InnerEnv:
             if snapshot is not None:  # only now, so that there is a step to verify it by
                 self.news["snapshot"] = snapshot
         return result
+
+    def step_seconds(self) -> float | None:
+        """The mean since the last call. Steps are not timed before the first."""
+        if self._timed is None:
+            self.step = self._timed_step  # type: ignore[method-assign]
+        (steps, seconds), self._timed = self._timed or (0, 0.0), (0, 0.0)
+        return seconds / steps if steps else None
+
+    def _timed_step(self, action: Any) -> Step:
+        assert self._timed is not None
+        began, step = time.perf_counter(), InnerEnv.step(self, action)
+        self._timed = self._timed[0] + 1, self._timed[1] + time.perf_counter() - began
+        return step
 
     def restore(self, snapshot: Snapshot) -> None:
         assert self._snapshots is not None

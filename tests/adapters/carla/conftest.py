@@ -3,6 +3,7 @@
 No test imports `carla` into pytest's own process, which the client could abort.
 """
 
+import functools
 import importlib.util
 import os
 
@@ -51,7 +52,7 @@ class Server:
         launch = Launch(slot=0, generation=1, host="127.0.0.1", log=self._log, on_exit=id)
         self._instance = self._backend.start(launch)
         self.endpoint = self._instance.endpoint
-        until(lambda: CarlaProbe()(self.endpoint), timeout=BOOT)
+        until(functools.partial(CarlaProbe(), self.endpoint), timeout=BOOT)
 
     def stop(self):
         self._backend.stop(self._instance, 0)
@@ -75,7 +76,7 @@ def attach(root, tmp_path, make_pool):
         for _ in range(count):
             servers.append(Server(root, tmp_path))
         addresses = [server.endpoint.address for server in servers]
-        return make_pool(Attached(addresses, probe=CarlaProbe())), *servers
+        return make_pool(Attached(addresses, probe=CarlaProbe()), probe_timeout=2), *servers
 
     yield attach
     for server in servers:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from envpool_mgr import Attached, Command, ConfigError, PoolUnavailable
 from envpool_mgr._backends.process import process_tree
 from envpool_mgr.extend import is_listening
 from envpool_mgr.testing import BackendContract
-from envpool_mgr_adapters.carla import CarlaProbe, CarlaServer, standin
+from envpool_mgr_adapters.carla import CarlaProbe, CarlaServer, Sensor, _rpc, standin
+from envpool_mgr_adapters.carla._versions import check_versions
 from tests.adapters.carla.conftest import BOOT, standin_only
-from tests.adapters.carla.envs import Driving, inside
+from tests.adapters.carla.envs import SENSORS, Driving, inside
 from tests.support import is_alive, output_of, slot_of, until
 
 STANDIN = [sys.executable, "-m", "envpool_mgr_adapters.carla.standin", "--port", "{port}"]
@@ -70,7 +72,9 @@ def flags_of(pool, slot):
 
 
 @pytest.mark.parametrize("script", ["CarlaUE4.sh", "CarlaUnreal.sh"])
-def test_it_launches_off_screen_and_shares_out_gpus(make_pool, tmp_path, monkeypatch, script):
+def test_it_launches_off_screen_and_shares_out_gpus(
+    make_pool, tmp_path, monkeypatch, script, caplog
+):
     monkeypatch.setenv("CARLA_ROOT", str(echoing_root(tmp_path, script)))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     pool = make_pool(CarlaServer(args=["-fps=20"], allow_root=True, probe=lambda at: True), size=3)
@@ -79,13 +83,20 @@ def test_it_launches_off_screen_and_shares_out_gpus(make_pool, tmp_path, monkeyp
     for slot, gpu in enumerate((2, 5, 2)):
         wanted = {f"-carla-rpc-port={ports[4 * slot]}", f"-graphicsadapter={gpu}", "-fps=20"}
         assert wanted | {"-RenderOffScreen", "-nosound"} <= set(flags_of(pool, slot))
+    assert not any("quality" in flag for flag in flags_of(pool, 0))
+    assert "Vulkan's numbers for GPUs, and is given 2, 5" in caplog.text
 
 
 def test_a_release_before_0_9_12_goes_off_screen_in_its_own_way(make_pool, tmp_path, monkeypatch):
     monkeypatch.setenv("DISPLAY", ":0")
-    options = {"allow_root": True, "check_version": False, "probe": lambda at: True}
+    options = {
+        "allow_root": True,
+        "check_version": False,
+        "quality": "Low",
+        "probe": lambda at: True,
+    }
     flags = flags_of(make_pool(CarlaServer(echoing_root(tmp_path, release="0.9.11"), **options)), 0)
-    assert {"DISPLAY=", "-opengl"} <= set(flags)
+    assert {"DISPLAY=", "-opengl", "-quality-level=Low"} <= set(flags)
     assert "-RenderOffScreen" not in flags
 
 
@@ -130,13 +141,13 @@ def test_another_release_is_refused_before_its_launch(root, tmp_path):
 def test_another_release_is_refused_by_the_probe_and_by_the_env(root, make_pool, make_env):
     other = [*STANDIN, "--release", "0.9.13"]
     unchecked = make_pool(Command(other, ports=4, probe=CarlaProbe(check_version=False)))
-    with pytest.raises(ConfigError, match=r"Install carla==0\.9\.13"):
+    with pytest.raises(ConfigError, match=r"version 0\.9\.13.*PyPI has no such client"):
         make_env(Driving, pool=unchecked).reset()
     for backend in (
         Command(other, ports=4, probe=CarlaProbe()),
         Attached([slot_of(unchecked).endpoint], probe=CarlaProbe()),
     ):
-        with pytest.raises(PoolUnavailable, match=r"gave up(?s:.*)Install carla==0\.9\.13"):
+        with pytest.raises(PoolUnavailable, match=r"gave up(?s:.*)version 0\.9\.13"):
             make_pool(backend)
 
 
@@ -183,3 +194,55 @@ def test_the_stand_in_crashes_and_freezes_on_request(root, make_pool, fault):
 def test_installing_the_stand_in_never_replaces_a_real_script(tmp_path):
     with pytest.raises(FileExistsError):
         standin.install(echoing_root(tmp_path))
+
+
+def test_only_a_wheel_that_pypi_has_is_advised(root):
+    with pytest.raises(ConfigError, match=r"Install carla==0\.9\.16"):
+        check_versions("0.9.15", "0.9.16")
+    with pytest.raises(ConfigError, match=r"PyPI has no such.*server of version 0\.9\.16"):
+        check_versions("0.9.16", "0.10.0")
+
+
+@standin_only
+def test_the_probe_keeps_one_connection_and_asks_the_version_once(attach, monkeypatch):
+    pool, server = attach()
+    pool.close()
+    calls, call = [], _rpc.Connection.call
+
+    def noted(connection, method, *args, **options):
+        calls.append((connection, method))
+        return call(connection, method, *args, **options)
+
+    monkeypatch.setattr(_rpc.Connection, "call", noted)
+    probe = CarlaProbe()
+    assert all(probe(server.endpoint) for _ in range(3))
+    server.suffer("freeze")
+    with pytest.raises(TimeoutError):
+        probe.check(server.endpoint, 0.1)
+    for process in process_tree(server._instance.pid):
+        process.resume()
+    probe.check(server.endpoint, 30)
+    assert len({connection for connection, _ in calls}) == 1
+    assert [method for _, method in calls].count("version") == 1
+    server.stop()
+    server.start()
+    assert probe(server.endpoint)
+    assert calls[0][0].has_hung_up
+    assert pickle.loads(pickle.dumps(probe))(server.endpoint)
+
+
+def test_the_probe_brings_carlas_time_outs_to_any_backend(make_pool):
+    pool = make_pool(Attached(list, probe=CarlaProbe()), ready=False)
+    assert (pool._info.timeouts["acquire_timeout"], pool._info.timeouts["probe_timeout"]) == (
+        1200,
+        10,
+    )
+    assert Command(STANDIN, probe=CarlaProbe()).defaults["startup_timeout"] == 600
+
+
+def test_a_dvs_camera_with_no_events_holds_up_no_step(make_pool, make_env, backend):
+    sensors = {**SENSORS, "events": Sensor("sensor.camera.dvs")}
+    env = make_env(lambda at: Driving(at, sensors=sensors), pool=make_pool(backend))
+    env.reset()
+    assert not env.step(0)[3]
+    assert inside(env, lambda inner: type(inner.readings["events"])) is list

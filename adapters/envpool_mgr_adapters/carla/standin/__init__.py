@@ -7,6 +7,7 @@ one straight road, vehicles, cameras, collisions and the traffic manager. Run it
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import sys
@@ -32,7 +33,8 @@ def inject(endpoint: Endpoint | str, fault: str, *, timeout: float = 10.0) -> No
     """Gives a running stand-in one of `FAULTS`. `"none"` ends any but a crash or a freeze."""
     if fault not in FAULTS:
         raise ConfigError(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}.")
-    _rpc.call(Endpoint.parse(endpoint), "standin_fault", fault, timeout=timeout)
+    with contextlib.closing(_rpc.Connection(Endpoint.parse(endpoint), timeout)) as connection:
+        connection.call("standin_fault", fault, timeout=timeout)
 
 
 def install(folder: str | os.PathLike[str]) -> Path:

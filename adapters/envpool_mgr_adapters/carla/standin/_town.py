@@ -57,6 +57,7 @@ BLUEPRINTS = {
         ("vehicle.audi.tt", "vehicle.lincoln.mkz_2020", "vehicle.tesla.model3"), _VEHICLE
     ),
     **dict.fromkeys(CAMERAS, _CAMERA),
+    "sensor.camera.dvs": _CAMERA,  # it never has an event
     **dict.fromkeys((COLLISION, "sensor.other.lane_invasion"), [_ROLE]),  # noqa: RUF024
 }
 
