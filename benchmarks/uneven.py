@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import os
 import statistics
 import subprocess
 import tempfile
@@ -113,10 +114,17 @@ def uneven(args):
         race(contenders, args)
 
 
+def quiet_crossing(parent):
+    if os.getpid() != parent:  # AsyncVectorEnv builds one in our own process too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # SUMO prints its progress
+    return crossing()
+
+
 def sumo(args):
     print("4 envs of sumo-rl")
     with contextlib.ExitStack() as stack:
-        race(ours_and_async(stack, crossing, 4, standby=4), args)
+        factory = functools.partial(quiet_crossing, os.getpid())
+        race(ours_and_async(stack, factory, 4, standby=4), args)
 
 
 def no_spare(args):

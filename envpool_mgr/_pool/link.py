@@ -203,7 +203,7 @@ def _current(info: PoolInfo) -> PoolInfo:
 
 
 class _Links:
-    _links: dict[str, Link]
+    _links: dict[tuple[str, bool], Link]
 
     def __init__(self) -> None:
         self._forget()
@@ -211,7 +211,7 @@ class _Links:
 
     def to(self, info: PoolInfo) -> Link:
         with self._lock:
-            link = self._links.get(info.address)
+            link = self._links.get(key := (info.address, info.follows_name))
             if link is not None and link.lost is None:
                 return link
             if link is not None and _bars_successor(link):
@@ -220,11 +220,11 @@ class _Links:
                     "knows nothing of. Connect again, and send the update anew."
                 )
             self._links = {
-                address: kept
-                for address, kept in self._links.items()
+                other: kept
+                for other, kept in self._links.items()
                 if kept.lost is None or _bars_successor(kept)
             }
-            link = self._links[info.address] = Link(_current(info))
+            link = self._links[key] = Link(_current(info))
             return link
 
     def _forget(self) -> None:

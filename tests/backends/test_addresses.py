@@ -53,6 +53,7 @@ def test_an_env_follows_its_servers_without_a_fault(make_pool, make_env, servers
     pool = make_pool(Attached(lambda: listed, probe=stub.ask), ready=False)
     with pytest.raises(PoolUnavailable, match="not ready"):
         pool.wait_ready(0.05)
+    listed = servers[:1]
     env, pids = make_env(stub.Client, pool=pool), []
     for address in servers:
         listed = [address]
