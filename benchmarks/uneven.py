@@ -6,13 +6,16 @@ The contenders of each part take turns, and a ratio is the median over the round
 import argparse
 import contextlib
 import functools
+import itertools
 import logging
 import os
+import signal
 import statistics
 import subprocess
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -128,18 +131,28 @@ def sumo(args):
 
 
 def no_spare(args):
-    print("The headline's faults on 2 envs with no spare server, in a recv(1) loop")
+    print("A fault every 15 s on 2 envs with no spare server, in a recv(1) loop")
+    faults = schedule(120)
+    ends = itertools.cycle((signal.SIGKILL, signal.SIGSTOP))
+    plain = [(at, next(ends), victim) for at, _, victim in faults]
+    with ThreadPoolExecutor() as threads:  # they sleep nearly all of the time
+        shares = list(threads.map(share_kept, (plain, faults), (1, "auto")))
+    print(f"  kills and freezes, step_timeout=1: {shares[0]:.0%} of its calm rate")
+    print(f"  half of them hangs, auto: {shares[1]:.0%} of its calm rate")
+
+
+def share_kept(faults, step_timeout):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         backend = Command([*SIMULATOR, "{port}", folder], probe=probe)
         pool = stack.enter_context(Pool(backend, size=2, log_dir=folder))
-        options = {"num_envs": 2, "pool": pool, "step_timeout": "auto"}
+        options = {"num_envs": 2, "pool": pool, "step_timeout": step_timeout}
         envs = ResilientVectorEnv(lambda at: Client(at.port, folder), **options)
         run = first_ready(stack.enter_context(envs), 1)
         calm = [run(seconds) for seconds in (2, 10)][1]
-        for at, *fault in schedule(120):
+        for at, *fault in faults:
             threading.Timer(at, strike, (folder, *fault)).start()
-        print(f"  {run(120) / calm:.0%} of its calm rate of {calm:.0f} steps a second")
+        return run(120) / calm
 
 
 def rllib(args):

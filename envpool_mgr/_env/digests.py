@@ -12,6 +12,8 @@ from xxhash import xxh3_64_intdigest as hashed
 from envpool_mgr._env.faults import Step
 from envpool_mgr._pickling import dumps
 
+_COPIED_BYTES = 4096
+
 ResumeKey = Callable[[Any, dict[str, Any]], Any]
 # Of the observation or the key, of the reward, and the two flags.
 Digest = tuple[Any, Any, bool, bool]
@@ -43,7 +45,9 @@ class Digester:
 def digest_of(value: Any) -> Any:
     """Containers keep their form, so that a difference can be named."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return hashed(value.data if value.flags.c_contiguous else value.tobytes())
+        # To copy a small array is quicker than to make a view of it.
+        is_viewed = value.nbytes > _COPIED_BYTES and value.flags.c_contiguous
+        return hashed(value.data if is_viewed else value.tobytes())
     if isinstance(value, numbers.Number | np.bool_ | None):
         return value if value == value else "NaN"
     if isinstance(value, Mapping):

@@ -37,7 +37,8 @@ class Watch:
             elif verdict is not None:
                 self._pace.stayed_silent(now(), was_cut_short=verdict == "unknown")
                 # Its probe may well pass, and then its next holder would hang too.
-                if verdict == "hung" and claim is not None and claim.info.capacity == 1:
+                has_hung = now() - self._sent_at >= WATCH_SECONDS or verdict == "hung"
+                if has_hung and claim is not None and claim.info.capacity == 1:
                     outcome = "broken"
         finally:
             await self.tenure.end(how, outcome, detail, journal)

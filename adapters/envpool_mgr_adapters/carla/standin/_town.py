@@ -52,12 +52,13 @@ CAMERAS = {
     "sensor.camera.semantic_segmentation": 14,
 }
 COLLISION = "sensor.other.collision"
+DVS = "sensor.camera.dvs"
 BLUEPRINTS = {
     **dict.fromkeys(
         ("vehicle.audi.tt", "vehicle.lincoln.mkz_2020", "vehicle.tesla.model3"), _VEHICLE
     ),
     **dict.fromkeys(CAMERAS, _CAMERA),
-    "sensor.camera.dvs": _CAMERA,  # it never has an event
+    DVS: _CAMERA,  # it never has an event
     **dict.fromkeys((COLLISION, "sensor.other.lane_invasion"), [_ROLE]),  # noqa: RUF024
 }
 

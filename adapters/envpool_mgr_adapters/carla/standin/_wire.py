@@ -47,7 +47,7 @@ def box(actor: Actor) -> list[Any]:
 
 
 def actor_record(actor: Actor, stream_port: int) -> list[Any]:
-    streams = actor.blueprint in _town.CAMERAS or actor.blueprint == _town.COLLISION
+    streams = actor.blueprint in (*_town.CAMERAS, _town.COLLISION, _town.DVS)
     parent = actor.parent.id if actor.parent else 0
     stream = token(actor.id, stream_port) if streams else b""
     return [actor.id, parent, actor.description, box(actor), b"", stream]
