@@ -109,7 +109,7 @@ def test_the_slurm_example_runs_a_trainer_and_ends_its_pool(tmp_path):
         "import envpool_mgr as e; print(e.Pool.connect('sim').lease())"
     )
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    job = {"program": ["bash", ROOT / "examples/deploy/train.sbatch"], "SLURM_JOB_ID": "7"}
+    job = {"program": ["bash", ROOT / "deploy/train.sbatch"], "SLURM_JOB_ID": "7"}
     with cli_process(tmp_path, **job, PATH=path, TMPDIR=str(tmp_path)) as process:
         assert "<Lease of slot 0" in process.communicate(timeout=60)[0]
     assert process.returncode == 0
