@@ -19,8 +19,6 @@ def step_side_by_side(vector: Any) -> None:
     """Changes a synchronous vector env of guarded envs, of one agent or of many."""
     if len(getattr(vector, "envs", ())) < 2 or _guarded_in(vector) is None:
         return
-    if not hasattr(vector, "_autoreset_envs"):
-        raise ImportError(f"This {type(vector).__name__} is one that envpool-mgr does not know.")
     step_in_turn, reset_in_turn = vector.step, vector.reset
 
     def step(actions: Any) -> Any:
