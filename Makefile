@@ -24,7 +24,7 @@ STATES := tests/core tests/guard
 QUICK := $(STATES) tests/backends tests/config tests/pool tests/observe tests/env
 
 .PHONY: demo sumo-demo carla-demo crystal-demo bench soak scale bench-services
-.PHONY: test system-packages test-states test-classic test-newest quick lint proto constraints
+.PHONY: test test-long system-packages test-states test-classic test-newest quick lint proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
@@ -40,7 +40,11 @@ crystal-demo: $(VENV)/.dev
 
 test:
 	$(MAKE) -j3 system-packages lint test-classic test-newest test-states $(OPENENV)/.done $(SKYRL)
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(STATES))
+	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
+
+# Whole training runs for which CI has no room.
+test-long: $(VENV)/.dev system-packages
+	$(BIN)/python $(PYTEST) -m long
 
 system-packages:
 	tests/install-system-packages

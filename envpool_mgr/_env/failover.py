@@ -29,8 +29,8 @@ T = TypeVar("T")
 # So many failures of an env that has never worked are a bug, and not bad luck.
 _HOPELESS_TRIES = 3
 _POISON_INSTANCES = 3
-# So is the death of this many servers at their first use, or of fewer that took this long.
-_HOPELESS_SERVERS, _HOPELESS_SECONDS = 5, 15.0
+# Servers that die at their first use may be in an outage, so they get this long as well.
+_HOPELESS_SECONDS = 10.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 _MOST_EARLY_CALLS = 1000
 # The user's own generator may be seeded, and a fault must not draw from it.
@@ -303,8 +303,7 @@ class Failover:
                 if isinstance(what, _Reset):
                     what.check()
                 deaths = deaths + 1 if self._has_died_at_first_use(faulted) else 0
-                is_late = now() - began >= _HOPELESS_SECONDS
-                if deaths >= (_HOPELESS_TRIES if is_late else _HOPELESS_SERVERS):
+                if deaths >= _HOPELESS_TRIES and now() - began >= _HOPELESS_SECONDS:
                     await self._give_up_if_never_used(deaths)
             except PoolUnavailable as error:
                 if guard.last_fault is earlier or now() < deadline:

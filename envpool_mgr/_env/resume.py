@@ -86,7 +86,7 @@ class Resumer:
                 if is_redo and (first_is_elsewhere or again.symptom.is_elsewhere):
                     raise _Abandoned("failed", "a service that it needs is out") from None
                 # The server may only have passed its probe. The pool restarts it this time.
-                is_same = claim is not None and claim.instance == (first.slot, first.generation)
+                is_same = claim and (claim.slot, claim.generation) == (first.slot, first.generation)
                 if is_redo and not is_same:
                     raise _Abandoned("reproduced", "it has failed there again") from None
                 if not is_redo:

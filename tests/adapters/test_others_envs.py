@@ -88,6 +88,7 @@ def test_sumo_rl_trains_under_stable_baselines3():
     assert {episode["l"] for episode in model.ep_info_buffer} == {20}
 
 
+@pytest.mark.long
 def test_sumo_rl_trains_under_rllib(build, caplog):
     needs("sumo_rl")
     from envpool_mgr_adapters.rllib import configure

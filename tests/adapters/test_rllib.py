@@ -61,7 +61,7 @@ def evaluated(config):
 
 
 @pytest.mark.parametrize("callback", [False, True])
-@pytest.mark.parametrize("name", ["PPO", "DQN"])
+@pytest.mark.parametrize("name", ["PPO", pytest.param("DQN", marks=pytest.mark.long)])
 def test_invented_transitions_are_learned_only_without_the_callback(
     build, make_pool, name, callback
 ):
@@ -126,7 +126,7 @@ def test_the_guard_outlasts_later_changes_to_the_config(build, make_pool):
         lambda: small(),
         lambda: small(runners=1).fault_tolerance(restart_failed_sub_environments=True),
         lambda: small_dqn(runners=1),
-        lambda: small(APPOConfig(), runners=1),
+        pytest.param(lambda: small(APPOConfig(), runners=1), marks=pytest.mark.long),
     ],
     ids=["local", "PPO", "DQN", "APPO"],
 )
@@ -153,6 +153,7 @@ def test_a_run_that_mostly_faults_raises_from_train(build, make_pool):
         build(config).train()
 
 
+@pytest.mark.long
 def test_an_evaluation_runner_with_no_instance_raises_from_train(build, make_pool):
     pool = make_pool(size=2)
     config = configure(evaluated(small()), stub.Client, pool=pool, acquire_timeout=3)
@@ -171,6 +172,7 @@ def test_too_small_a_pool_is_refused_with_the_numbers(build, make_pool):
         build(configure(small(), stub.Client, pool=pool).env_runners(num_envs_per_env_runner=3))
 
 
+@pytest.mark.long
 def test_a_dead_runner_is_restarted_and_a_dead_pool_is_not_retried(build, make_pool):
     pool = make_pool(size=2)
     algorithm = build(configure(small(runners=2), stub.Client, pool=pool))
@@ -186,6 +188,7 @@ def test_a_dead_runner_is_restarted_and_a_dead_pool_is_not_retried(build, make_p
         algorithm.train()
 
 
+@pytest.mark.long
 def test_an_outage_longer_than_the_sampling_time_out_only_pauses(build, make_pool, tmp_path):
     pool = make_pool()
     config = small_dqn(runners=1).env_runners(sample_timeout_s=0.2)
@@ -250,6 +253,7 @@ RESTORE = """
 """
 
 
+@pytest.mark.long
 def test_a_checkpoint_holds_no_pool_and_loads_in_a_new_process(build, make_pool, tmp_path):
     token = "a-secret-in-the-closure"
     pool = make_pool(name="sim")

@@ -140,6 +140,7 @@ def test_an_empty_env_config_leaves_the_factorys_default():
             assert env.render_mode == expected
 
 
+@pytest.mark.long
 def test_two_tune_trials_share_a_pool_and_each_factory_gets_its_env_config(
     ray, make_pool, tmp_path
 ):

@@ -90,6 +90,6 @@ def test_wrong_arguments_are_explained(make_pool):
 
 
 def test_a_missing_network_is_given_up_with_sumos_own_message(make_pool, make_env, scenario):
-    pool = make_pool(SumoServer(["--net-file", "absent.net.xml"]))
+    pool = make_pool(SumoServer(["--net-file", "absent.net.xml"]), backoff=0.5)
     with pytest.raises(PoolUnavailable, match=r"first use(?s:.*)absent\.net\.xml"):
         make_env(lambda at: TrafficLight(at, scenario), pool=pool, acquire_timeout=600).reset()

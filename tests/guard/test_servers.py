@@ -18,16 +18,16 @@ def dying(times, *, output, boot=0.0):
     return world
 
 
-@pytest.mark.parametrize(("boot", "deaths"), [(0.1, 5), (6, 3)])
-def test_servers_that_have_never_worked_are_given_up_in_about_twenty_seconds(boot, deaths):
+@pytest.mark.parametrize("boot", [0.1, 6])
+def test_servers_that_have_never_worked_are_given_up_in_about_twenty_seconds(boot):
     world = dying(1000, output="no such file", boot=boot)
-    with pytest.raises(PoolUnavailable, match=f"{deaths} servers(?s:.*)no such file"):
+    with pytest.raises(PoolUnavailable, match=r"first use(?s:.*)no such file"):
         world.reset()
-    assert world.time < 20
+    assert 10 <= world.time < 20
     assert all(claim.outcome for claim in world.claims)
 
 
-@pytest.mark.parametrize(("times", "output"), [(4, "no such file"), (12, None)])
+@pytest.mark.parametrize(("times", "output"), [(4, "no such file"), (30, None)])
 def test_bad_luck_and_an_outage_of_a_pool_that_has_worked_are_waited_out(times, output):
     (world := dying(times, output=output)).reset()
     assert len(world.claims) == times + 1

@@ -51,6 +51,7 @@ def test_it_trains_through_every_kind_of_fault(attach, build):
         pool.wait_ready()
 
 
+@pytest.mark.long
 def test_it_reconnects_when_its_only_server_is_back(attach, build):
     pool, server = attach()
     algorithm = build(dqn(pool))

@@ -10,7 +10,7 @@ from envpool_mgr import FAULT_KEY, ConfigError
 from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.carla import Sensor
 from examples.lane_keeping import LaneKeeping
-from tests.adapters.carla.conftest import BOOT, TIMEOUTS, standin_only
+from tests.adapters.carla.conftest import BOOT, REAL, TIMEOUTS, standin_only
 from tests.adapters.carla.envs import (
     CAMERA,
     SENSORS,
@@ -231,7 +231,9 @@ UNWRAPPED = """
 @pytest.mark.slow
 def test_with_the_traffic_manager_twenty_kills_in_twenty_are_survived(make_pool, make_env, backend):
     pool = make_pool(backend, size=2, max_backoff=0.1)
-    env = make_env(lambda at: Driving(at, traffic=5), pool=pool, fault_budget=None)
+    # On a busy machine, the client has been seen to hang in a tick of a reset with traffic.
+    options = {"fault_budget": None, "reset_timeout": 120 if REAL else 15}
+    env = make_env(lambda at: Driving(at, traffic=5), pool=pool, **options)
     for kill in range(20):
         env.reset()
         for _ in range(kill % 5 + 1):

@@ -161,6 +161,7 @@ def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
         pool.lease(timeout=0.1)
 
 
+@pytest.mark.long
 def test_ppo_goes_on_after_the_loss_of_a_node_a_runner_and_the_coordinator(
     ray, nodes, make_ray_pool, build, tmp_path
 ):

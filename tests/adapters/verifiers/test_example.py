@@ -16,6 +16,7 @@ from tests.support.services import on_a_loop
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_its_rewards_are_the_same_when_each_kind_of_server_is_killed(tmp_path):
     script = ROOT / "examples/crystal_relaxation/run.py"
     output = cli(tmp_path, script, "--rollouts", 24, program=[sys.executable], TMPDIR=str(tmp_path))
