@@ -88,9 +88,9 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
     assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
+@pytest.mark.long
 @on_a_loop
-async @pytest.mark.long
-def test_a_tool_call_that_hangs_is_sent_six_times_only_without_the_adapter(world):
+async def test_a_tool_call_that_hangs_is_sent_six_times_only_without_the_adapter(world):
     world.break_server("sim", "hangs")
     async with serving(world.urls["model"], PLAIN, tool_timeout=0.5) as run:
         await run()
@@ -173,9 +173,9 @@ async def test_a_cancelled_rollout_gives_its_instance_back(world):
         assert outcome(await run()) == 1
 
 
+@pytest.mark.long
 @on_a_loop
-async @pytest.mark.long
-def test_several_env_server_workers_share_one_pool(world):
+async def test_several_env_server_workers_share_one_pool(world):
     context = multiprocessing.get_context("spawn")
     addresses = context.Queue()
     options = {"max_workers": 2, "elastic": False, "address": "tcp://127.0.0.1:*"}
