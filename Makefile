@@ -95,6 +95,7 @@ constraints: $(VENV)/.dev
 	{ echo '# Development versions, for Python 3.11 and newer. Written by `make constraints`.'; \
 	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
 
+# The other venvs lie inside this one, and wait for it.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -106,7 +107,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) $(PINS) -e '.[dev]'
 	touch $@ $(VENV)/.demo
 
-$(CLASSIC)/.done: pyproject.toml
+$(CLASSIC)/.done: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv $(CLASSIC)
 	$(CLASSIC)/bin/python $(INSTALL) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
 	touch $@
@@ -122,11 +123,11 @@ $(OPENENV)/.done: | $(BIN)/python
 $(SKYRL): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
 
-$(PUFFER)/.done:
+$(PUFFER)/.done: | $(BIN)/python
 	$(PYTHON) -m venv $(PUFFER)
 	$(PUFFER)/bin/python $(INSTALL) pufferlib==2.0.2
 	touch $@
 
-$(ROUTER):
+$(ROUTER): | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/router
 	$(VENV)/router/bin/python $(INSTALL) vllm-router==0.1.17
