@@ -511,7 +511,9 @@ class Guard:
             self._watches.append(Watch(self._host, tenure, self._plan.paces["step"], self._sent_at))
             self._host.in_background(self._watches[-1].run(str(fault), journal))
         else:
-            outcome: Outcome = "broken" if verdict == "restart" else "suspect"
+            # The next try gets all of its time, which it must not spend on the same hung server.
+            is_unwatched = symptom.is_hasty and claim is not None and claim.info.capacity == 1
+            outcome: Outcome = "broken" if verdict == "restart" or is_unwatched else "suspect"
             how: Literal["kill", "dump"] = "kill" if tenure.worker.is_idle else "dump"
             self._host.in_background(
                 tenure.end(how, "worked" if symptom.is_elsewhere else outcome, str(fault), journal)

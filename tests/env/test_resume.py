@@ -196,6 +196,16 @@ def test_a_learned_deadline_finds_a_hang_and_learns_an_honest_pause(make_env):
     assert 3 <= env._reporter.status().counts.slowest_step * 3 < 3600
 
 
+def test_a_reset_that_was_cut_early_is_not_tried_again_on_the_hung_server(make_pool, make_env):
+    pool = make_pool(size=1)
+    env = make_env(lambda at: Puppet(), pool=pool, step_timeout="auto")
+    for _ in range(4):
+        env.reset()
+    server = f"/proc/{pool.status().slots[0].pid}"
+    env.reset(options={"do": lambda env: hang(env) if os.path.exists(server) else None})
+    assert "the learned" in env.last_fault.detail
+
+
 def test_close_ends_an_env_that_is_being_watched(make_env, tmp_path):
     env = make_env(Puppet, step_timeout="auto", max_step_timeout=3600, log_dir=tmp_path)
     play(env, 60)

@@ -99,12 +99,14 @@ def test_a_late_env_gives_way_if_its_successor_cannot_be_built(resume):
     assert late.is_freed
 
 
-def test_a_slow_reset_is_cut_once_and_is_no_poison():
+@pytest.mark.parametrize(("capacity", "outcome"), [(1, "broken"), (2, "suspect")])
+def test_a_slow_reset_is_cut_once_and_is_no_poison(capacity, outcome):
     world = Run().world
+    world.info.capacity = capacity
     for seed in range(5):
         world.reset(seed)
     world.fate = lambda operation: "pause" if operation == "reset" else "ok"
     for seed in range(5):
         world.reset(seed)
-    assert [claim.outcome for claim in world.claims] == ["suspect", None]
+    assert [claim.outcome for claim in world.claims] == [outcome, None]
     assert "the learned 2 s" in world.guard.last_fault.detail

@@ -80,7 +80,8 @@ def test_a_second_failure_on_the_same_server_proves_nothing():
 
     async def same_at_first(timeout):
         claim = await lease(timeout)
-        claim.instance = world.claims[0].instance if len(world.claims) == 2 else claim.instance
+        if len(world.claims) == 2:
+            claim.generation = world.claims[0].generation
         return claim
 
     world.lease = same_at_first
