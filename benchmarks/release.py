@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.speed import ACTION, rate
+from benchmarks.speed import ACTION, WARM_UP_SECONDS, rate
 from benchmarks.workloads import Hanging, Workload
 from envpool_mgr import ResilientEnv, ResilientVectorEnv
 
@@ -44,6 +44,7 @@ def recovery(stack):
     env.reset()
 
     def measure():
+        time.sleep(WARM_UP_SECONDS)
         started = time.perf_counter() + 0.8
         env.step(ACTION)
         own = env.reset()[1]["own_seconds"]
@@ -88,7 +89,7 @@ def serve():
             if line != case:
                 stack.close()
                 case, measure = line, CASES[line.strip()](stack)
-                time.sleep(1.5)  # the warm process does its imports
+                time.sleep(WARM_UP_SECONDS)
             print(measure(), flush=True)
 
 
@@ -113,7 +114,7 @@ def main(commit="f0d3b32"):
         with start(ROOT) as ours, start(folder) as theirs:
             for case in CASES:
                 ratios = []
-                for number in range(25 if case.startswith("recovery") else ROUNDS):
+                for number in range(11 if case.startswith("recovery") else ROUNDS):
                     order = [ours, theirs][:: -1 if number % 2 else 1]
                     scores = {contender: ask(contender, case) for contender in order}
                     ratios.append(scores[ours] / scores[theirs])

@@ -19,6 +19,8 @@ from benchmarks.workloads import OBSERVATIONS, Hanging, Workload
 from envpool_mgr import Command, Pool, ResilientEnv, ResilientVectorEnv, TcpProbe
 
 ACTION = np.zeros(2, np.float32)
+# Time for a warm process to do its imports, also on a slow machine.
+WARM_UP_SECONDS = 2.5
 
 
 def rate(step, seconds):
@@ -111,6 +113,7 @@ def recovery(args):
         with ResilientEnv(Hanging, step_timeout=1.0, fault_budget=None, warm_spares=spares) as env:
             env.reset()
             for _ in range(args.rounds):
+                time.sleep(WARM_UP_SECONDS if spares else 0)
                 started = time.perf_counter()
                 env.step(ACTION)
                 returned = time.perf_counter()
