@@ -22,7 +22,7 @@ from envpool_mgr._core.commands import (
     Stop,
     Work,
 )
-from envpool_mgr._core.events import Exited, Failed, Succeeded, Updating
+from envpool_mgr._core.events import Exited, Failed, Measured, Succeeded, Updated, Updating
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.rules import (
     FIRST_REST,
@@ -124,6 +124,14 @@ class Lifecycle:
             if has_served:  # a server that leaves after each episode is in no crash loop
                 slot.failures = 0
             self.restart(slot, "used" if used else "exited", event.detail, event.log_tail)
+
+    def updated(self, event: Updated) -> None:
+        if (slot := self.slots[event.instance[0]]).runs(event.instance):
+            slot.update = event.number
+
+    def measured(self, event: Measured) -> None:
+        if (slot := self.slots[event.slot]).generation == event.generation:
+            slot.memory = event.memory
 
     def usage_changed(self, slot: Slot) -> None:
         """Probes a ready instance unless one holder has it alone, whose ticks are the check."""

@@ -125,9 +125,8 @@ class Machine:
                     slot.awaited.update({ticket: None} if is_awaited else {})
             case events.Updating():
                 self._lifecycle.updates = event
-            case events.Updated(instance, number):
-                if (slot := self.slots[instance[0]]).runs(instance):
-                    slot.update = number
+            case events.Updated():
+                self._lifecycle.updated(event)
             case events.Offered(ticket, is_offered):
                 self.ledger.set_offered(ticket, is_offered)
             case events.Succeeded() | events.Failed():
@@ -136,9 +135,8 @@ class Machine:
                 self._agenda.run_due()
             case events.Exited():
                 self._lifecycle.exited(event)
-            case events.Measured(index, generation, memory):
-                if self.slots[index].generation == generation:
-                    self.slots[index].memory = memory
+            case events.Measured():
+                self._lifecycle.measured(event)
             case events.HolderSeen(holder, silent):
                 self._holder_seen(holder, silent)
             case events.HolderDied(holder, is_unsure):
