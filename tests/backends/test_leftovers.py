@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import sys
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 
 from envpool_mgr import Command
 from envpool_mgr._backends.leftovers import SharedMemory
+from envpool_mgr._backends.process import Process
 from tests.support import kill, script, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, hang
 
@@ -82,18 +84,47 @@ def test_only_the_envs_own_shared_memory_is_removed(make_env, named):
     older, own, trainers, plain = named(), named(), named(), named()
     mapped(older).close()
     env = make_env(Puppet, step_timeout=1, warm_spares=0)
-    env.reset()
 
-    def use_and_hang(inner):
+    def use(inner):
         inner.kept = [mapped(path) for path in (older, own, trainers)]
         plain.write_text("results")
-        hang()
 
     with mapped(trainers):
-        assert env.step(use_and_hang)[3]
+        env.reset(options={"do": use})
+        assert own.exists()
+        assert env.step(hang)[3]
         until(lambda: not own.exists())
         env.close()
     assert [path.exists() for path in (older, trainers, plain)] == [True] * 3
+
+
+MAKER = """
+import mmap, signal, sys, time
+
+kept = []
+for number in range(900):
+    with open(f"{sys.argv[1]}-{number}", "a+b") as file:
+        file.truncate(1)
+        kept.append(mmap.mmap(file.fileno(), 1))
+    time.sleep(0.0005)
+signal.pause()
+"""
+
+
+def test_memory_that_is_made_up_to_the_moment_of_a_kill_is_removed(named):
+    prefix = named()
+
+    def pieces():
+        return list(prefix.parent.glob(f"{prefix.name}-*"))
+
+    process = Process([sys.executable, "-c", MAKER, str(prefix)])
+    try:
+        until(lambda: len(pieces()) > 2)
+    finally:
+        process.stop()
+    for path in (left := pieces()):
+        path.unlink()
+    assert len(left) <= 1  # the last may have had its name, and not yet its mapping
 
 
 def test_memory_that_another_process_has_come_to_use_stays(named):
