@@ -18,7 +18,8 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.support import fetch, until
+from tests.support import until
+from tests.support.pages import fetch
 from tests.support.services import in_parallel, noted, running
 
 ROUNDS = 9

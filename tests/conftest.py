@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files at the top are long. Begun last, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.parent != ROOT / "tests")
+
+
 def pytest_collection_finish():
     gc.freeze()  # with torch and Ray imported, each collection would take most of a second
 

@@ -10,7 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from envpool_mgr._cli import app
-from tests.support import cli, cli_process, fetch, freeze, services, stub, until
+from tests.support import cli, cli_process, freeze, services, stub, until
+from tests.support.pages import fetch
 
 pytestmark = pytest.mark.slow
 

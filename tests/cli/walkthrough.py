@@ -5,7 +5,8 @@ import os
 import re
 import signal
 
-from tests.support import cli, cli_process, fetch, is_alive, until
+from tests.support import cli, cli_process, is_alive, until
+from tests.support.pages import fetch
 
 TRAIN = """
 from envpool_mgr import GrpcEnv, Pool, ResilientEnv

@@ -19,8 +19,9 @@ from envpool_mgr import (
     read_incidents,
 )
 from envpool_mgr._env.digests import Digester
-from tests.support import freeze, kill, scrape, until
+from tests.support import freeze, kill, until
 from tests.support.envs import Puppet, hang, raising, segfault
+from tests.support.pages import scrape
 from tests.support.replays import SavingWalk, Troubled, Walk, troubled
 
 

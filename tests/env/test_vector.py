@@ -15,8 +15,9 @@ from gymnasium.wrappers import vector as wrappers
 
 from envpool_mgr import FAULT_KEY, ConfigError, PoolUnavailable, ResilientVectorEnv
 from tests.env.test_invisible import looped
-from tests.support import output_of, scrape, stub, until
+from tests.support import output_of, stub, until
 from tests.support.envs import SPACES, Echo, Puppet, hang_with_gil, raising, segfault
+from tests.support.pages import scrape
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import pytest
 
 from envpool_mgr import Command, HttpProbe
 from envpool_mgr.testing import FaultInjector
-from tests.support import ROOT, fetch, slot_of, stub, until, until_replaced
+from tests.support import ROOT, slot_of, stub, until, until_replaced
+from tests.support.pages import fetch
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),

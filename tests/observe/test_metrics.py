@@ -10,8 +10,9 @@ import pytest
 
 from envpool_mgr import ConfigError, ResilientEnv
 from envpool_mgr.extend import FAULT_KINDS
-from tests.support import fetch, freeze, scrape, slot_of, stub, until, until_replaced
+from tests.support import freeze, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, segfault
+from tests.support.pages import fetch, scrape
 from tests.support.stub import finish_episode
 
 

@@ -10,8 +10,9 @@ import pytest
 
 from envpool_mgr import Command
 from envpool_mgr.testing import FaultInjector
-from tests.support import fetch, stub, until
+from tests.support import stub, until
 from tests.support.envs import Puppet, segfault
+from tests.support.pages import fetch
 
 MARKUP = "<img src=x onerror=document.title='owned'></pre><script>document.title='owned'</script>"
 

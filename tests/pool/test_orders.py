@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from envpool_mgr import FAULT_KEY, BlockingServicePool, ConfigError, PoolUnavailable
-from tests.support import is_alive, scrape, services, slot_of, stub, until
+from tests.support import is_alive, services, slot_of, stub, until
+from tests.support.pages import scrape
 
 
 def test_a_restart_waits_for_the_episodes_end(make_pool, make_env):

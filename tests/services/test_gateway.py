@@ -13,7 +13,8 @@ import pytest
 
 from envpool_mgr import Attached, ConfigError, Endpoint, Gateway
 from envpool_mgr.testing import FaultInjector
-from tests.support import fetch, scrape, slot_of, until
+from tests.support import slot_of, until
+from tests.support.pages import fetch, scrape
 from tests.support.services import chat, client_of, command, noted, raw, running, said
 
 openai = pytest.importorskip("openai")

@@ -27,8 +27,9 @@ from envpool_mgr import (
     read_incidents,
 )
 from envpool_mgr.testing import FaultInjector
-from tests.support import freeze, scrape, slot_of, until, until_replaced
+from tests.support import freeze, slot_of, until, until_replaced
 from tests.support.envs import Puppet
+from tests.support.pages import scrape
 from tests.support.services import eventually, noted, on_a_loop, pids, running, start
 
 

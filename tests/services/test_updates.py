@@ -18,7 +18,8 @@ from envpool_mgr import (
     ServicePool,
 )
 from envpool_mgr._pool.updates import Record, Update
-from tests.support import freeze, kill, scrape, slot_of, until, until_replaced
+from tests.support import freeze, kill, slot_of, until, until_replaced
+from tests.support.pages import scrape
 from tests.support.services import (
     chat,
     client_of,

@@ -1,4 +1,4 @@
-"""What the tests share."""
+"""What the tests share. Nearly every env's process imports this, so it must load fast."""
 
 import contextlib
 import os
@@ -7,11 +7,9 @@ import subprocess
 import sys
 import textwrap
 import time
-import urllib.request
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,28 +58,6 @@ def slot_of(pool, index=0):
 def until_replaced(pool, index=0, generation=1):
     until(lambda: (s := slot_of(pool, index)).generation > generation and s.state == "ready")
     return slot_of(pool, index)
-
-
-def fetch(url, headers=None):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, headers=headers or {}), timeout=30) as reply:
-        return reply.read().decode()
-
-
-def scrape(url):
-    """A function that sums the page's samples of one name that have the given labels."""
-    samples = [s for family in text_string_to_metric_families(fetch(url)) for s in family.samples]
-
-    def total(name, **labels):
-        found = [
-            sample.value
-            for sample in samples
-            if sample.name == f"envpool_mgr_{name}" and labels.items() <= sample.labels.items()
-        ]
-        assert found, f"the page has no {name} with {labels}"
-        return sum(found)
-
-    return total
 
 
 def users_environment(**variables):

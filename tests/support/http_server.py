@@ -22,6 +22,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+# On import aiohttp reads every trusted certificate, which is a third of this server's start.
+os.environ["SSL_CERT_FILE"] = os.devnull
+
 from aiohttp import web
 
 port, folder = int(sys.argv[1]), Path(sys.argv[2])

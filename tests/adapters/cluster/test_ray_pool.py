@@ -17,7 +17,8 @@ from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.ray import RayPool
 from envpool_mgr_adapters.rllib import configure
 from tests.adapters.cluster.conftest import servers_in
-from tests.support import freeze, is_alive, output_of, scrape, services, slot_of, stub, until
+from tests.support import freeze, is_alive, output_of, services, slot_of, stub, until
+from tests.support.pages import scrape
 from tests.support.training import LearnerSpy, small
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
