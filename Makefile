@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# For development, uv fills the venvs in a fraction of pip's time.
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --quiet --python
 # Tests start thousands of interpreters, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
-# The pinned versions need Python 3.11. On 3.10, pip picks what fits.
+# The pinned versions need Python 3.11. On 3.10, the installer picks what fits.
 PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 # RLlib pins an older gymnasium, so the newest is tested from a folder of its own.
 NEWEST := $(VENV)/newest-gymnasium
@@ -56,7 +59,7 @@ test-states: $(VENV)/.dev
 test-classic: $(CLASSIC)/.done
 	$(CLASSIC)/bin/python -m pytest -q tests/adapters/verifiers/test_classic.py
 
-test-newest: $(NEWEST)
+test-newest: $(VENV)/.dev $(NEWEST)
 	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/python -m pytest -q tests/rpc/test_grpc.py \
 		$(addprefix tests/env/test_,invisible.py old_gym.py vector.py) -k "not killed and not message"
 
@@ -100,34 +103,42 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python $(INSTALL) $(PINS) -e '.[rllib]'
+	$(PIP) $(PINS) -e '.[rllib]'
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python $(INSTALL) $(PINS) -e '.[dev]'
+$(UV): | $(BIN)/python
+	$(PIP) $(PINS) uv
+
+# From pip, so that your settings for pip choose its build.
+$(VENV)/.torch: constraints.txt | $(UV)
+	$(PIP) $(PINS) --no-deps torch
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(INSTALL) $(VENV) $(PINS) -e '.[dev]'
 	touch $@ $(VENV)/.demo
 
-$(CLASSIC)/.done: pyproject.toml | $(BIN)/python
-	$(PYTHON) -m venv $(CLASSIC)
-	$(CLASSIC)/bin/python $(INSTALL) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
+$(CLASSIC)/.done: pyproject.toml | $(UV)
+	$(PYTHON) -m venv --without-pip $(CLASSIC)
+	$(INSTALL) $(CLASSIC) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
 	touch $@
 
-$(NEWEST): | $(VENV)/.dev
-	$(BIN)/python $(INSTALL) --no-deps --target $@ gymnasium
+$(NEWEST): | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $@ gymnasium
 
-$(OPENENV)/.done: | $(BIN)/python
-	$(PYTHON) -m venv $(OPENENV)
-	$(OPENENV)/bin/python $(INSTALL) openenv==0.10.0
+$(OPENENV)/.done: | $(UV)
+	$(PYTHON) -m venv --without-pip $(OPENENV)
+	$(INSTALL) $(OPENENV) openenv==0.10.0
 	touch $@
 
-$(SKYRL): | $(VENV)/.dev
-	$(BIN)/python $(INSTALL) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
+$(SKYRL): | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
 
-$(PUFFER)/.done: | $(BIN)/python
-	$(PYTHON) -m venv $(PUFFER)
-	$(PUFFER)/bin/python $(INSTALL) pufferlib==2.0.2
+$(PUFFER)/.done: | $(UV)
+	$(PYTHON) -m venv --without-pip $(PUFFER)
+	$(INSTALL) $(PUFFER) pufferlib==2.0.2
 	touch $@
 
-$(ROUTER): | $(BIN)/python
-	$(PYTHON) -m venv $(VENV)/router
-	$(VENV)/router/bin/python $(INSTALL) vllm-router==0.1.17
+$(ROUTER): | $(UV)
+	$(PYTHON) -m venv --without-pip $(VENV)/router
+	$(INSTALL) $(VENV)/router vllm-router==0.1.17
