@@ -4,6 +4,7 @@ import signal
 
 import psutil
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
@@ -41,6 +42,12 @@ def ordinary_ctrl_c():
 @pytest.fixture(autouse=True)
 def own_pool_names(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVPOOL_MGR_RUN_DIR", str(tmp_path / "run"))
+
+
+@pytest.fixture(autouse=True)
+def own_metadata(monkeypatch):
+    """SyncVectorEnv writes into the metadata of its env's class."""
+    monkeypatch.setattr(CartPoleEnv, "metadata", dict(CartPoleEnv.metadata))
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
@@ -31,12 +30,6 @@ def make_envs(make_pool):
     yield make
     for envs in made:
         envs.close()
-
-
-@pytest.fixture(autouse=True)
-def own_metadata(monkeypatch):
-    """SyncVectorEnv writes into the metadata of its env's class."""
-    monkeypatch.setattr(CartPoleEnv, "metadata", dict(CartPoleEnv.metadata))
 
 
 def acts(*actions):
