@@ -5,13 +5,11 @@ Each has a process of its own. They take turns, and a figure is the median of th
 
 import contextlib
 import functools
-import io
 import logging
 import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -107,8 +105,8 @@ def ask(contender, case):
 
 def main(commit="f0d3b32"):
     archive = subprocess.check_output(["git", "archive", commit, "envpool_mgr"], cwd=ROOT)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(folder, filter="data")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder, ROOT / "envpool_mgr"])
         print(f"Against {commit}. Over 1 is better; the quartiles are in brackets")
         with start(ROOT) as ours, start(folder) as theirs:
