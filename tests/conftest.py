@@ -2,9 +2,9 @@ import gc
 import os
 import signal
 
+import gymnasium as gym
 import psutil
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv
 from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
@@ -45,9 +45,15 @@ def own_pool_names(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def own_metadata(monkeypatch):
-    """SyncVectorEnv writes into the metadata of its env's class."""
-    monkeypatch.setattr(CartPoleEnv, "metadata", dict(CartPoleEnv.metadata))
+def unchanged_metadata():
+    """SyncVectorEnv writes into the metadata of its env's class, where later tests would see it."""
+    yield
+    classes = [gym.Env]
+    while classes:
+        kind = classes.pop()
+        classes += kind.__subclasses__()
+        if isinstance(metadata := vars(kind).get("metadata"), dict):
+            metadata.pop("autoreset_mode", None)
 
 
 @pytest.fixture(autouse=True)
