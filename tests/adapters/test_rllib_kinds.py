@@ -26,16 +26,14 @@ OPTIONS = {"step_timeout": 2, "fault_budget": None}
 
 
 def train_through_faults(algorithm):
-    def telling_result():
+    for _ in range(60):
         result = algorithm.train()
         ours = result.get("env_runners", {}).get("envpool", {})
-        has_whole_episode = ours.get("episode_len_mean", 0) > 0  # or else it is NaN
-        has_learned = ours.get("faults_lifetime", 0) >= 4 and "learners" in result
-        return result if has_whole_episode and has_learned else None
-
-    result = until(telling_result, timeout=300)
-    assert result["fault_tolerance"]["num_remote_worker_restarts"] == 0
-    return result
+        has_whole_episode = ours.get("episode_len_mean", 0) > 0  # with none, the mean is NaN
+        if has_whole_episode and ours.get("faults_lifetime", 0) >= 4 and "learners" in result:
+            assert result["fault_tolerance"]["num_remote_worker_restarts"] == 0
+            return result
+    raise AssertionError("it met too few faults")
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "async"])

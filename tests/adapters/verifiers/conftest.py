@@ -38,11 +38,6 @@ class World:
     def gateway(self):
         return Gateway(self.pools["model"], timeout=1)
 
-    def is_idle(self):
-        """Wait for it: rollouts have connections of their own, which a `status` can overtake."""
-        statuses = [pool.status() for pool in self.pools.values()]
-        return not any(status.leases or status.waiters for status in statuses)
-
     def heard(self):
         """All that the model was told."""
         return [" ".join(words) for words in services.noted(self.folder, "heard")]

@@ -110,7 +110,7 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
     assert outcome(output) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
     assert output["metrics"][LOST_METRIC] == 0 or how == "hangs"
-    await eventually(world.is_idle)
+    assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
 @on_a_loop
@@ -153,7 +153,7 @@ async def test_a_cancelled_rollout_gives_its_instance_back(world, monkeypatch):
     task = asyncio.ensure_future(run(pooled_env(), world.urls["model"], *[{"until": "never"}] * 2))
     await eventually(lambda: noted(world.folder) and pool.status().waiters)
     task.cancel()
-    await eventually(world.is_idle)
+    await eventually(lambda: (pool.status().leases, pool.status().waiters) == (0, 0))
     monkeypatch.undo()
     await Service.close_all()
 
@@ -165,7 +165,7 @@ async def test_one_of_two_servers_answers_500(world, server):
     world.break_server(server, "500")
     outputs = await run(pooled_env(), world.urls["model"], *[{}] * 8)
     assert ([outcome(output) for output in outputs], len(world.heard())) == ([1] * 8, 16)
-    await eventually(lambda: world.pools[server].status().counts.faults["bad_data"])
+    assert world.pools[server].status().counts.faults["bad_data"] > 0
 
 
 @on_a_loop

@@ -85,7 +85,7 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
     assert outcome(episode) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
     assert episode.traces[0].metrics[LOST_METRIC] == 0 or how == "hangs"
-    await eventually(world.is_idle)
+    assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
 @pytest.mark.long
@@ -169,7 +169,8 @@ async def test_a_cancelled_rollout_gives_its_instance_back(world):
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        await eventually(world.is_idle)
+        # The rollouts have their own connection to the pool, which a `status` can overtake.
+        await eventually(lambda: (pool.status().leases, pool.status().waiters) == (0, 0))
         assert outcome(await run()) == 1
 
 
@@ -207,7 +208,7 @@ async def test_one_of_two_servers_answers_500(world, server):
     async with serving(world.urls["model"], POOLED) as run:
         episodes = await asyncio.gather(*(run() for _ in range(8)))
     assert ([outcome(episode) for episode in episodes], len(world.heard())) == ([1] * 8, 16)
-    await eventually(lambda: world.pools[server].status().counts.faults["bad_data"])
+    assert world.pools[server].status().counts.faults["bad_data"] > 0
 
 
 @on_a_loop
@@ -278,7 +279,7 @@ async def test_kills_under_128_rollouts_change_no_reward_and_add_no_request(worl
     async with serving(world.urls["model"], POOLED) as run:
         rewards = await in_parallel(one, total=128, at_once=16)
     assert (rewards, len(world.heard())) == (list(range(0, 256, 2)), 3 * 128)
-    await eventually(lambda: pool.status().counts.resumes["resumed"] > 3)
+    assert pool.status().counts.resumes["resumed"] > 3
 
 
 def test_the_classic_half_says_which_to_use():
