@@ -19,7 +19,7 @@ SKYRL := $(VENV)/skyrl
 # The peers of the benchmarks.
 PUFFER := $(VENV)/puffer
 ROUTER := $(VENV)/router/bin/vllm-router
-# Files go to the workers in their own order, which has the slowest first.
+# Files go to the workers in the order of collection, which has the slowest first.
 PYTEST := -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 # The tests on a fake clock, which must reach every branch of the core and the guard.
 STATES := tests/core tests/guard
@@ -109,7 +109,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 $(UV): | $(BIN)/python
 	$(PIP) $(PINS) uv
 
-# From pip, so that your settings for pip choose its build.
+# torch comes from pip, so that your settings for pip choose between its CPU and CUDA builds.
 $(VENV)/.torch: constraints.txt | $(UV)
 	$(PIP) $(PINS) --no-deps torch
 	touch $@

@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The files at the top are long. Begun last, they would leave the other workers idle."""
+    """The files directly in tests/ are slow. Run last, they would leave other workers idle."""
     items.sort(key=lambda item: item.path.parent != ROOT / "tests")
 
 

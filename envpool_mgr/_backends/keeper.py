@@ -268,7 +268,7 @@ def main(control: int) -> None:
         _tell(control, "started", pid)
         _watch(control, wake, owner, pid, output, memory)
         if not _has_ended(pid):
-            _signal(-pid, signal.SIGSTOP)  # or it could make more while we look
+            _signal(-pid, signal.SIGSTOP)  # or it could make shared memory that the look misses
             memory.look()
     finally:
         _signal(-pid, signal.SIGKILL)
