@@ -46,7 +46,8 @@ test:
 	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
 
 # Whole training runs for which CI has no room.
-test-long: $(VENV)/.dev system-packages
+test-long: $(VENV)/.dev
+	tests/install-system-packages long
 	$(BIN)/python $(PYTEST) -m long
 
 system-packages:
