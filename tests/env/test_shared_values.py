@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._linux import memfd_create
 from tests.env.test_invisible import same
 
 DTYPES = st.sampled_from(["?", "u1", "i4", "u8", "f2", "f4", ">f8"]).map(np.dtype)
@@ -32,7 +33,7 @@ VALUES = st.recursive(
 
 @given(st.lists(st.tuples(VALUES, st.integers(1, 4)), max_size=6), VALUES)
 def test_what_arrives_is_what_was_sent_and_outlasts_an_unfinished_write(runs, unheard):
-    with os.fdopen(os.memfd_create("test"), "rb") as file:
+    with os.fdopen(memfd_create("test"), "rb") as file:
         writer, reader = SharedValues(file.fileno()), SharedValues(file.fileno())
         sent = [value for value, repeats in [((1,), 1), *runs] for _ in range(repeats)]
         received = [reader.get(writer.put(copy.deepcopy(value))) for value in sent]
@@ -41,7 +42,7 @@ def test_what_arrives_is_what_was_sent_and_outlasts_an_unfinished_write(runs, un
 
 
 def test_a_steady_form_is_not_pickled_even_if_its_scalars_change_type():
-    with os.fdopen(os.memfd_create("test"), "rb") as file:
+    with os.fdopen(memfd_create("test"), "rb") as file:
         shared = SharedValues(file.fileno())
         values = [({"image": np.zeros((8, 8))}, reward) for reward in (0, 0.5, np.float32(1), True)]
         assert [shared.put(value) is None for value in values] == [False, True, True, True]

@@ -22,6 +22,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
+from envpool_mgr import _linux
+
 _MOST_PROCESSES = 128
 _LOOK_SECONDS = 0.05
 _PF_EXITING = 4
@@ -113,8 +115,8 @@ class Offspring:
                 process, parent = new.pop(pid), None
                 if len(living) < _MOST_PROCESSES:
                     living[pid], parent = process, living.get(process.parent)
-                    with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3
-                        process.pidfd = os.pidfd_open(pid)
+                    with contextlib.suppress(OSError):  # before Linux 5.3
+                        process.pidfd = _linux.pidfd_open(pid)
                         self._pidfds.register(process.pidfd, select.POLLIN)
                 process.is_dismissed = parent is not None and parent.is_dismissed
         # What has several children is no launcher, and their ends are its own business.

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
-from envpool_mgr import _clock
+from envpool_mgr import _clock, _linux
 from envpool_mgr._backends.process import BackgroundProcess
 from envpool_mgr._env.child.main import DUMP_SIGNAL
 from envpool_mgr._env.faults import Symptom
@@ -83,7 +83,7 @@ class ProcessWorker:
             # Memory with no name: it goes with its last user, however that ends.
             memory = []
             for job in ("stack", "mailbox", "actions", "results", "infos"):
-                file = os.fdopen(os.memfd_create(f"envpool-mgr-{job}"), "rb", buffering=0)
+                file = os.fdopen(_linux.memfd_create(f"envpool-mgr-{job}"), "rb", buffering=0)
                 memory.append(opened.enter_context(file).fileno())
             self._stack = memory[0]
             self._channel = channel = WrapperEnd(memory[1])
