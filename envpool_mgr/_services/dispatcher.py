@@ -258,13 +258,13 @@ class Dispatcher:
             request.trial = None
 
     def _wrong(self, request: Request, attempt: Attempt) -> Attempt:
-        """Raises `Missed` to ask for a second opinion."""
+        """Raises `Missed` to ask another instance, for as long as the call has attempts left.
+
+        Two that fail alike prove nothing against the request, since both may be sick.
+        """
         assert attempt.wrong is not None
-        lease, is_second = attempt.lease, request.wrong is not None
         if request.sticky is None:
-            self.leases.give_back(lease, "unused")
-        if is_second and self.judge.evidence.is_credible(request.call.route, lease.claim.slot):
-            return attempt  # the request is at fault
+            self.leases.give_back(attempt.lease, "unused")
         request.failed(attempt, attempt.wrong.detail)
         request.wrong = attempt
         if request.is_repeatable and len(request.avoid) < _ATTEMPTS:

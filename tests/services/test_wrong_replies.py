@@ -82,7 +82,7 @@ async def test_a_request_that_fails_alike_gets_its_reply_and_harms_nobody(
             assert (reply.status, reply.json()["y"]) == (status, 6)
         (tmp_path / "go").touch()
         assert [(await call).json()["y"] for call in work] == [2] * 6
-    assert set(Counter(number for number, _ in noted(tmp_path)).values()) == {2}
+    assert set(Counter(number for number, _ in noted(tmp_path)).values()) == {3}
     assert (restarts(pool), faults(pool)) == ([0, 0, 0], 0)
     assert not any(slot.state_seconds["suspect"] for slot in pool.status().slots)
 
@@ -118,7 +118,7 @@ async def test_two_sick_of_three_cost_few_requests_and_one_at_a_time_is_out(make
             (tmp_path / f"fail-{process.pid}").write_text("500")
         async with ServicePool(pool) as services:
             replies = await in_parallel(doubling(services), total=500, at_once=4)
-        assert all(reply.ok for reply in replies[100:])
+        assert all(reply.ok for reply in replies)
         assert sorted(map(bool, restarts(pool))) == [False, False, True]
 
 
