@@ -27,14 +27,7 @@ if TYPE_CHECKING:
     from envpool_mgr._pool.lease import Lease
     from envpool_mgr._pool.pool import Pool
     from envpool_mgr._rpc import GrpcEnv, GrpcProbe, GrpcServer, RemoteEnvError
-    from envpool_mgr._services import (
-        BlockingServicePool,
-        Gateway,
-        Reply,
-        ServicePool,
-        StickyServer,
-        StreamedReply,
-    )
+    from envpool_mgr._services import BlockingServicePool, Gateway, Reply, ServicePool
 
 __all__ = [
     "FAULT_KEY",
@@ -68,8 +61,6 @@ __all__ = [
     "ResilientVectorEnv",
     "ServicePool",
     "SlotStatus",
-    "StickyServer",
-    "StreamedReply",
     "TcpProbe",
     "evaluate",
     "read_evaluation",
@@ -102,14 +93,7 @@ _HOMES = {
     "_pool.lease": ("Lease",),
     "_pool.pool": ("Pool",),
     "_rpc": ("GrpcEnv", "GrpcProbe", "GrpcServer", "RemoteEnvError"),
-    "_services": (
-        "BlockingServicePool",
-        "Gateway",
-        "Reply",
-        "ServicePool",
-        "StickyServer",
-        "StreamedReply",
-    ),
+    "_services": ("BlockingServicePool", "Gateway", "Reply", "ServicePool"),
 }
 
 

@@ -10,7 +10,7 @@ import typer
 from envpool_mgr import Command, Pool, ServicePool, evaluate
 from envpool_mgr._cli import app
 from envpool_mgr._config import read_pools
-from envpool_mgr.extend import EnvOptions
+from envpool_mgr._env.spec.plan import EnvOptions
 from tests.support import ROOT, output_of
 
 PAGES = sorted(

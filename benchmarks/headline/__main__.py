@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from envpool_mgr.extend import Log, Process
+from envpool_mgr._backends.process import Log
+from envpool_mgr.extend import Process
 
 CONTENDERS = {
     "defaults": "RLlib, defaults",

@@ -11,7 +11,8 @@ import pytest
 skyrl_gym = pytest.importorskip("skyrl_gym")
 
 from envpool_mgr import FAULT_KEY
-from envpool_mgr_adapters.skyrl import LOST_METRIC, PooledTextEnv, Service
+from envpool_mgr_adapters._rollouts import LOST_METRIC
+from envpool_mgr_adapters.skyrl import PooledTextEnv, Service
 from tests.support import ROOT, cli, freeze, kill, script, services, until
 
 PROMPT = [{"role": "user", "content": "Begin."}]

@@ -10,8 +10,8 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from envpool_mgr import ConfigError
+from envpool_mgr_adapters._rollouts import LOST_METRIC
 from envpool_mgr_adapters.trl import (
-    LOST_METRIC,
     PooledEnvironment,
     PooledGRPOTrainer,
     Server,

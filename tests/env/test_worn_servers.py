@@ -5,7 +5,7 @@ import time
 import pytest
 
 from envpool_mgr import Command, ConfigError, PoolUnavailable, ResilientVectorEnv, read_incidents
-from envpool_mgr.extend import is_listening
+from envpool_mgr._backends.ports import is_listening
 from tests.support import stub
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from envpool_mgr import ConfigError, ResilientEnv
-from envpool_mgr.extend import FAULT_KINDS
+from envpool_mgr._observe.counts import FAULT_KINDS
 from tests.support import freeze, slot_of, stub, until, until_replaced
 from tests.support.envs import Puppet, segfault
 from tests.support.pages import fetch, scrape

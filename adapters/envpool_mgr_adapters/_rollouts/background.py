@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
-from envpool_mgr.extend import LoopThread
+from envpool_mgr._for_adapters import LoopThread
 from envpool_mgr_adapters._rollouts.hold import Hold, Lost
 from envpool_mgr_adapters._rollouts.service import Service
 

@@ -9,7 +9,7 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import (
     ConfigError,
@@ -20,12 +20,14 @@ from envpool_mgr import (
     PoolUnavailable,
     Reply,
     ServicePool,
-    StickyServer,
 )
-from envpool_mgr.extend import FaultKind, describe_error
+from envpool_mgr._for_adapters import FaultKind, describe_error
 from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters._rollouts.server import BlockingServer, Server
 from envpool_mgr_adapters._rollouts.service import Service
+
+if TYPE_CHECKING:
+    from envpool_mgr._for_adapters import StickyServer
 
 # The metric that counts how often a rollout was lost.
 LOST_METRIC = "envpool_lost"

@@ -18,13 +18,11 @@ class Server(HttpVerbs[Coroutine[Any, Any, Reply]]):
 
     def __init__(self, hold: Hold, *, is_scoring: bool) -> None:
         self._hold, self._is_scoring = hold, is_scoring
-        self.has_shown_endpoint = False
 
     @property
     def endpoint(self) -> Endpoint:
         """The rollout's instance, for a client of your own. Such a rollout cannot resume."""
-        endpoint, self.has_shown_endpoint = self._hold.show_endpoint(), True
-        return endpoint
+        return self._hold.show_endpoint()
 
     def fail(self, why: str) -> None:
         """Declares an outage. Whatever your function then returns or raises is not used."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable, Reply, ServicePool
-from envpool_mgr.extend import seconds
+from envpool_mgr._for_adapters import seconds
 
 _Clients = dict[asyncio.AbstractEventLoop, tuple[Pool, ServicePool]]
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import (
+from envpool_mgr._for_adapters import (
     TOKEN_VARIABLE,
     check_exposure,
     describe_error,

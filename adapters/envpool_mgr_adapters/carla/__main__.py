@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from envpool_mgr import EnvPoolError, Pool, ResilientEnv
-from envpool_mgr.extend import describe_error
+from envpool_mgr._for_adapters import describe_error
 from envpool_mgr_adapters.carla._checks import CHECKS, Cruise
 from envpool_mgr_adapters.carla._images import engine_for
 from envpool_mgr_adapters.carla._versions import installed_client

@@ -6,7 +6,8 @@ import socket
 from typing import Any
 
 from envpool_mgr import Endpoint
-from envpool_mgr.extend import current_deadlines, needs_extra
+from envpool_mgr._for_adapters import needs_extra
+from envpool_mgr.extend import current_deadlines
 from envpool_mgr_adapters.carla._versions import check_versions
 
 # The server takes three in a row. The fourth is for the client's traffic manager.

@@ -10,7 +10,8 @@ from typing import Any
 import gymnasium as gym
 
 from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr.extend import current_deadlines, is_connection_error
+from envpool_mgr._for_adapters import is_connection_error
+from envpool_mgr.extend import current_deadlines
 from envpool_mgr_adapters.carla._client import connect, load_carla, traffic_manager_port
 from envpool_mgr_adapters.carla._sensors import Mounted, Sensor
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 from envpool_mgr_adapters._serving.app import Handler, Host, Port, serve
 
 

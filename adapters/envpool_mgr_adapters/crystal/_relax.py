@@ -17,7 +17,7 @@ from ase.filters import FrechetCellFilter
 from ase.io.cif import write_cif
 from ase.optimize import FIRE
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 from envpool_mgr_adapters._serving.app import Refused
 from envpool_mgr_adapters.crystal import _limits
 from envpool_mgr_adapters.crystal._structure import read_crystal

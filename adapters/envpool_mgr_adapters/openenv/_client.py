@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import FAULT_KEY, Fault, InstanceLost, PoisonInput, ResilientEnv
-from envpool_mgr.extend import EnvOptions
+from envpool_mgr._for_adapters import EnvOptions
 from envpool_mgr_adapters.openenv._session import OpenEnvSession
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from envpool_mgr import Endpoint
-from envpool_mgr.extend import current_deadlines, needs_extra
+from envpool_mgr._for_adapters import needs_extra
+from envpool_mgr.extend import current_deadlines
 
 with needs_extra("openenv"):
     from websockets.exceptions import WebSocketException

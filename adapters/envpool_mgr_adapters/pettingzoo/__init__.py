@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import Fault
-from envpool_mgr.extend import EnvOptions, EnvPlan, Factory, GuardedAgents, needs_extra
+from envpool_mgr._for_adapters import EnvOptions, Factory, needs_extra
+from envpool_mgr.extend import EnvPlan, GuardedAgents
 
 with needs_extra("pettingzoo"):
     from pettingzoo import ParallelEnv

@@ -17,7 +17,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
-from envpool_mgr.extend import Backend, PoolInfo, Relay, Switchboard, describe_error, info_of
+from envpool_mgr._for_adapters import PoolInfo, describe_error, info_of
+from envpool_mgr.extend import Backend, Relay, Switchboard
 from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters.ray._names import relay_address
 from envpool_mgr_adapters.ray._needs import Needs

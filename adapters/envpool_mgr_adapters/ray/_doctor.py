@@ -10,7 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr.extend import Finding, check_machine, check_reach, describe_error, needs_extra
+from envpool_mgr._for_adapters import (
+    Finding,
+    check_machine,
+    check_reach,
+    describe_error,
+    needs_extra,
+)
 
 
 class Examiner:

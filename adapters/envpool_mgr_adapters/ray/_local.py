@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",

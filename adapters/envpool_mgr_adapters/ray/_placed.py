@@ -13,18 +13,8 @@ from typing import Any
 import ray
 
 from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr.extend import (
-    Backend,
-    Exit,
-    Instance,
-    Launch,
-    Log,
-    StartFailed,
-    describe_error,
-    dump_error,
-    load_error,
-    this_machine,
-)
+from envpool_mgr._for_adapters import Log, describe_error, this_machine
+from envpool_mgr.extend import Backend, Exit, Instance, Launch, StartFailed, dump_error, load_error
 from envpool_mgr_adapters.ray._names import short
 from envpool_mgr_adapters.ray._needs import Needs
 

@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
-from envpool_mgr.extend import Backend, PoolInfo, info_of, needs_extra, pickled, read_pool
+from envpool_mgr._for_adapters import PoolInfo, info_of, needs_extra, pickled, read_pool
+from envpool_mgr.extend import Backend
 from envpool_mgr_adapters.ray._names import NAMESPACE, node_here, relay_address, short
 from envpool_mgr_adapters.ray._needs import Needs
 

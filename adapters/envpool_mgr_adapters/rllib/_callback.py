@@ -15,7 +15,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from envpool_mgr import FAULT_KEY, ResilientEnv
-from envpool_mgr.extend import FAULT_KINDS
+from envpool_mgr._for_adapters import FAULT_KINDS
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY, GuardedMultiAgentEnv
 

@@ -9,7 +9,8 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import EnvOptions, EnvPlan, Factory
+from envpool_mgr._for_adapters import EnvOptions, Factory
+from envpool_mgr.extend import EnvPlan
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._runner import GuardedMultiAgentRunner, GuardedRunner, with_callback
 from envpool_mgr_adapters.rllib._size import check_size

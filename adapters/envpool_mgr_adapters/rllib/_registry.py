@@ -14,7 +14,8 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.tune.registry import ENV_CREATOR, _global_registry, register_env
 
 from envpool_mgr import ConfigError, ResilientEnv
-from envpool_mgr.extend import EnvOptions, EnvPlan, Factory
+from envpool_mgr._for_adapters import EnvOptions, Factory
+from envpool_mgr.extend import EnvPlan
 from envpool_mgr_adapters.rllib._multi_agent import GuardedMultiAgentEnv
 from envpool_mgr_adapters.rllib._size import check_size
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import resolve
+from envpool_mgr._for_adapters import resolve
 from envpool_mgr_adapters._serving.app import Handler, Host, Port, Refused, serve
 from envpool_mgr_adapters.rubric._backend import PICKLED
 from envpool_mgr_adapters.rubric._classifier import load_classifier

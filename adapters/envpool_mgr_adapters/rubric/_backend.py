@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import count, pickled
+from envpool_mgr._for_adapters import count, pickled
 from envpool_mgr_adapters._serving.backend import ModuleServer
 
 # In place of `module:function`: the function is in this variable.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envpool_mgr import ConfigError
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 from envpool_mgr_adapters._serving.app import Refused
 
 

@@ -1,6 +1,6 @@
 """Stable-Baselines3 on guarded envs. It needs the `sb3` extra."""
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 
 with needs_extra("sb3"):
     from envpool_mgr_adapters.sb3._callback import FaultCallback

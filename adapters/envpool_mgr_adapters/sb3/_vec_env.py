@@ -13,7 +13,8 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
 from envpool_mgr import FAULT_KEY, ResilientEnv
-from envpool_mgr.extend import EnvGroup, EnvOptions, Factory
+from envpool_mgr._for_adapters import EnvOptions, Factory
+from envpool_mgr.extend import EnvGroup
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

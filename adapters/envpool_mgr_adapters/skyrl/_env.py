@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envpool_mgr import FAULT_KEY, Pool
-from envpool_mgr.extend import needs_extra, seconds
+from envpool_mgr._for_adapters import needs_extra, seconds
 from envpool_mgr_adapters._rollouts import (
     LOST_METRIC,
     BlockingServer,

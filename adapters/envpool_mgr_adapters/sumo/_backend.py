@@ -13,7 +13,8 @@ import traci
 from traci.exceptions import FatalTraCIError
 
 from envpool_mgr import Command, ConfigError, Endpoint
-from envpool_mgr.extend import Probe, is_listening
+from envpool_mgr._for_adapters import is_listening
+from envpool_mgr.extend import Probe
 
 
 def find_tool(name: str = "sumo") -> Path:

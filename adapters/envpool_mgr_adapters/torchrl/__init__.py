@@ -1,6 +1,6 @@
 """TorchRL on guarded envs. It needs the `torchrl` extra."""
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 
 with needs_extra("torchrl"):
     from envpool_mgr_adapters.torchrl._batches import CUT_KEY, DropInventedSteps

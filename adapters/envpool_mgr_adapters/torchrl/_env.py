@@ -11,7 +11,7 @@ from torchrl.envs.gym_like import BaseInfoDictReader
 from torchrl.envs.libs.gym import GymWrapper
 
 from envpool_mgr import FAULT_KEY, ResilientEnv
-from envpool_mgr.extend import EnvOptions, Factory
+from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr_adapters.torchrl._batches import DropInventedSteps
 
 if TYPE_CHECKING:

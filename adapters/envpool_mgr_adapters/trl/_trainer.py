@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 from envpool_mgr_adapters._rollouts import LOST_METRIC
 from envpool_mgr_adapters.trl._environment import PooledEnvironment
 from envpool_mgr_adapters.trl._losses import Streak, lost_rows, note_loss

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 
 
 def require(half: Literal["v1", "classic"]) -> None:

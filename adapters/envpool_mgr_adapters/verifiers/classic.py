@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envpool_mgr import Pool
-from envpool_mgr.extend import count, describe_error, is_connection_error, seconds
+from envpool_mgr._for_adapters import count, describe_error, is_connection_error, seconds
 from envpool_mgr_adapters._rollouts import (
     LOST_METRIC,
     DeclaredLoss,

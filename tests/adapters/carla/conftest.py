@@ -11,8 +11,8 @@ import pytest
 
 from envpool_mgr import Attached
 from envpool_mgr._backends.ports import PortGroup
-from envpool_mgr._backends.process import process_tree
-from envpool_mgr.extend import Launch, Log
+from envpool_mgr._backends.process import Log, process_tree
+from envpool_mgr.extend import Launch
 from envpool_mgr_adapters.carla import CarlaProbe, CarlaServer, standin
 from tests.support import freeze, until
 

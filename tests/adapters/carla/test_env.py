@@ -214,7 +214,7 @@ def test_the_lane_keeping_task_is_a_sound_env(attach, make_env):
 
 UNWRAPPED = """
     import sys
-    from envpool_mgr.extend import Deadlines
+    from envpool_mgr._env.spec.building import Deadlines
     from tests.adapters.carla.envs import Driving
     env = Driving(sys.argv[1], traffic=5)
     env.reset()

@@ -11,8 +11,8 @@ from importlib import metadata
 import pytest
 
 from envpool_mgr import Attached, Command, ConfigError, PoolUnavailable
+from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.process import process_tree
-from envpool_mgr.extend import is_listening
 from envpool_mgr.testing import BackendContract
 from envpool_mgr_adapters.carla import CarlaProbe, CarlaServer, Sensor, _rpc, standin
 from envpool_mgr_adapters.carla._versions import check_versions

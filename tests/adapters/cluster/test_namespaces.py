@@ -12,7 +12,8 @@ import pytest
 
 pytest.importorskip("ray")
 
-from envpool_mgr.extend import Log, Process
+from envpool_mgr._backends.process import Log
+from envpool_mgr.extend import Process
 from tests.support import cli, until, users_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

@@ -16,9 +16,9 @@ from pathlib import Path
 from envpool_mgr import ConfigError, Endpoint
 from envpool_mgr_adapters.carla import _rpc
 
-__all__ = ["FAULTS", "inject", "install"]
+__all__ = ["inject", "install"]
 
-FAULTS = (
+_FAULTS = (
     "crash",
     "freeze",
     "silent_stream",
@@ -30,9 +30,9 @@ FAULTS = (
 
 
 def inject(endpoint: Endpoint | str, fault: str, *, timeout: float = 10.0) -> None:
-    """Gives a running stand-in one of `FAULTS`. `"none"` ends any but a crash or a freeze."""
-    if fault not in FAULTS:
-        raise ConfigError(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}.")
+    """Gives a running stand-in a fault, by its name. `"none"` ends any but a crash or a freeze."""
+    if fault not in _FAULTS:
+        raise ConfigError(f"fault must be one of {', '.join(_FAULTS)}; got {fault!r}.")
     with contextlib.closing(_rpc.Connection(Endpoint.parse(endpoint), timeout)) as connection:
         connection.call("standin_fault", fault, timeout=timeout)
 

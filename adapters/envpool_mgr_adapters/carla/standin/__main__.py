@@ -5,9 +5,9 @@ import asyncio
 import contextlib
 import sys
 
-from envpool_mgr.extend import needs_extra
+from envpool_mgr._for_adapters import needs_extra
 from envpool_mgr_adapters.carla._versions import installed_client
-from envpool_mgr_adapters.carla.standin import FAULTS
+from envpool_mgr_adapters.carla.standin import _FAULTS
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         default=installed_client() or "0.9.16",
         help="the version to report and speak (default: the installed client's)",
     )
-    parser.add_argument("--fault", choices=FAULTS, default="none", help="a fault to start with")
+    parser.add_argument("--fault", choices=_FAULTS, default="none", help="a fault to start with")
     options, others = parser.parse_known_args()
     if unknown := [flag for flag in others if flag.startswith("--")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -4,17 +4,9 @@ from envpool_mgr_adapters.verifiers._versions import require
 
 require("v1")
 
-from envpool_mgr_adapters.verifiers.v1._env import PooledEnv, PooledEnvConfig
-from envpool_mgr_adapters.verifiers.v1._harness import PooledHarness, PooledHarnessConfig
+from envpool_mgr_adapters.verifiers.v1._env import PooledEnv
+from envpool_mgr_adapters.verifiers.v1._harness import PooledHarness
 from envpool_mgr_adapters.verifiers.v1._rollout import RolloutLost
 from envpool_mgr_adapters.verifiers.v1._task import PooledTask, pooled_reward
 
-__all__ = [
-    "PooledEnv",
-    "PooledEnvConfig",
-    "PooledHarness",
-    "PooledHarnessConfig",
-    "PooledTask",
-    "RolloutLost",
-    "pooled_reward",
-]
+__all__ = ["PooledEnv", "PooledHarness", "PooledTask", "RolloutLost", "pooled_reward"]

@@ -1,0 +1,68 @@
+"""The private names that the adapters share. They ship in the same wheel, so these may change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from envpool_mgr._backends.fault_rules import is_connection_error
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
+from envpool_mgr._backends.ports import is_listening
+from envpool_mgr._backends.process import Log, this_machine
+from envpool_mgr._config import read_pool
+from envpool_mgr._doctor import check_machine
+from envpool_mgr._doctor.findings import Finding
+from envpool_mgr._doctor.machine import reach as check_reach
+from envpool_mgr._env.spec.plan import EnvOptions
+from envpool_mgr._env.spec.recipe import Factory
+from envpool_mgr._errors import describe_error
+from envpool_mgr._loop_thread import LoopThread
+from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
+from envpool_mgr._options import count, seconds
+from envpool_mgr._pickling import pickled
+from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._pool.pool import info_of
+from envpool_mgr._references import resolve
+
+if TYPE_CHECKING:  # only for annotations, since it would load aiohttp
+    from envpool_mgr._services import StickyServer
+
+__all__ = [
+    "FAULT_KINDS",
+    "TOKEN_VARIABLE",
+    "EnvOptions",
+    "Factory",
+    "FaultKind",
+    "Finding",
+    "Log",
+    "LoopThread",
+    "PoolInfo",
+    "StickyServer",
+    "check_exposure",
+    "check_machine",
+    "check_reach",
+    "count",
+    "describe_error",
+    "info_of",
+    "is_authorized",
+    "is_connection_error",
+    "is_listening",
+    "needs_extra",
+    "pickled",
+    "read_pool",
+    "resolve",
+    "seconds",
+    "this_machine",
+]
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around an adapter's imports: makes a missing package name the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. Install the {extra} extra: pip install 'envpool-mgr[{extra}]', or in a "
+            f"clone pip install '.[{extra}]'.",
+            name=error.name,
+        ) from error
