@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from envpool_mgr._backends.fault_rules import is_connection_error
-from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
+from envpool_mgr._backends.listening import CHALLENGE, TOKEN_VARIABLE, is_authorized, required_token
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.process import Log, this_machine
 from envpool_mgr._config import read_pool
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # only for annotations, since it would load aiohttp
     from envpool_mgr._services import StickyServer
 
 __all__ = [
+    "CHALLENGE",
     "FAULT_KINDS",
     "TOKEN_VARIABLE",
     "EnvOptions",
@@ -37,7 +38,6 @@ __all__ = [
     "LoopThread",
     "PoolInfo",
     "StickyServer",
-    "check_exposure",
     "check_machine",
     "check_reach",
     "count",
@@ -49,6 +49,7 @@ __all__ = [
     "needs_extra",
     "pickled",
     "read_pool",
+    "required_token",
     "resolve",
     "seconds",
     "this_machine",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.listening import answer_to
 
 _MOST_BYTES = 16 * 2**20
 
@@ -19,7 +20,7 @@ class Response(NamedTuple):
 
 
 class Exchange:
-    """It ignores proxies and follows no redirect."""
+    """It ignores proxies and follows no redirect. A listener of ours gets the token if it asks."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         import http.client  # with ssl, it would add to every env's process
@@ -31,12 +32,22 @@ class Exchange:
     def run(
         self, method: str, target: str, headers: Sequence[tuple[str, str]], body: bytes | None
     ) -> Response:
-        with contextlib.closing(self._connection) as connection:
-            connection.request(method, target, body, dict(headers))
-            with connection.getresponse() as response:
-                return Response(response.status, response.getheaders(), response.read(_MOST_BYTES))
+        response = self._send(method, target, headers, body)
+        challenges = (text for name, text in response.headers if name.lower() == "www-authenticate")
+        if response.status == 401 and (answer := answer_to(next(challenges, None))):
+            others = [(name, text) for name, text in headers if name.lower() != "authorization"]
+            return self._send(method, target, [*others, ("Authorization", answer)], body)
+        return response
 
     def abort(self) -> None:
         """Ends `run`, from another thread."""
         with contextlib.suppress(OSError, AttributeError):  # it is not connected
             self._connection.sock.shutdown(socket.SHUT_RDWR)
+
+    def _send(
+        self, method: str, target: str, headers: Sequence[tuple[str, str]], body: bytes | None
+    ) -> Response:
+        with contextlib.closing(self._connection) as connection:
+            connection.request(method, target, body, dict(headers))
+            with connection.getresponse() as response:
+                return Response(response.status, response.getheaders(), response.read(_MOST_BYTES))

@@ -1,23 +1,40 @@
-"""The rule for our own listeners: loopback, or a token."""
+"""The rule for our own listeners: they ask for any token that is set, and need one if exposed."""
 
 from __future__ import annotations
 
 import hmac
 import ipaddress
+import os
 
 from envpool_mgr._errors import ConfigError
 
 TOKEN_VARIABLE = "ENVPOOL_MGR_TOKEN"
+# What a listener of ours sends with a 401. Our HTTP clients send the token only to a server that
+# has asked for it in this way, so that it stays out of the logs of other people's services.
+CHALLENGE = {"WWW-Authenticate": 'Bearer realm="envpool-mgr"'}
 
 
-def check_exposure(host: str, token: str | None, option: str) -> None:
-    """Raises `ConfigError` if `host` is reachable from other machines and there is no token."""
+def required_token(host: str, token: str | None = None) -> str | None:
+    """What a listener on `host` must ask for: `token`, or else the environment's.
+
+    Raises `ConfigError` if there is none, and other machines can reach `host`.
+    """
+    token = token or os.environ.get(TOKEN_VARIABLE) or None
     try:
         loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
         loopback = host == "localhost"
     if not loopback and not token:
-        raise ConfigError(f"Other machines can reach {host!r}, so {option} must be set.")
+        raise ConfigError(
+            f"Other machines can reach {host!r}, so it needs a token: {TOKEN_VARIABLE} must be set."
+        )
+    return token
+
+
+def answer_to(challenge: str | None) -> str | None:
+    """The `Authorization` for a 401 with this `WWW-Authenticate`, if it asks for our token."""
+    token = os.environ.get(TOKEN_VARIABLE)
+    return f"Bearer {token}" if token and 'realm="envpool-mgr"' in (challenge or "") else None
 
 
 def is_authorized(header: str | bytes | None, token: str | None) -> bool:

@@ -14,7 +14,7 @@ import typer
 from envpool_mgr._backends.attached import Attached
 from envpool_mgr._backends.base import Instance
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
+from envpool_mgr._backends.listening import TOKEN_VARIABLE, required_token
 from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._backends.process import Process
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
@@ -124,8 +124,7 @@ def gateway(
 
     log_to_terminal(logging.INFO)
     allow_many_connections()
-    token = os.environ.get(TOKEN_VARIABLE)
-    check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
+    required_token(host)  # or the replicas would be prepared before the refusal
     sys.path.insert(0, os.getcwd())
     rule: Any = resolve("--fault-on", fault_on) if fault_on else None
     with (
@@ -142,7 +141,6 @@ def gateway(
             pool,
             port=port,
             host=host,
-            token=token,
             idempotent=idempotent or (),
             pin_header=pin_header,
             timeout=timeout,
@@ -160,5 +158,5 @@ def gateway(
                 raise PoolUnavailable(ended)
 
         if metrics_port is not None:
-            print(f"Metrics at {pool.serve_metrics(metrics_port, host=host, token=token)}")
+            print(f"Metrics at {pool.serve_metrics(metrics_port, host=host)}")
         wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", check)

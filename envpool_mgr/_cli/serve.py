@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from envpool_mgr._backends.leftovers import remove_folder
-from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure
 from envpool_mgr._cli.choosing import served_names
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
@@ -46,7 +45,7 @@ def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
         _clear_after_predecessor(config.name)
         pool = stack.enter_context(Pool(config.backend(), **config.options))
         pool.publish()
-        metrics = pool.serve_metrics(**config.metrics, token=_token(config.metrics.get("host")))
+        metrics = pool.serve_metrics(**config.metrics)
         lines = [
             f"Pool {pool.name!r}: {pool.size} slots. In Python: Pool.connect({pool.name!r})",
             f"  Status page: {metrics.removesuffix('metrics')}",
@@ -56,7 +55,7 @@ def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
         if config.gateway is not None:
             from envpool_mgr._services import Gateway
 
-            gateway = Gateway(pool, **config.gateway, token=_token(config.gateway.get("host")))
+            gateway = Gateway(pool, **config.gateway)
             lines.append(f"  Gateway:     {stack.enter_context(gateway).url}")
     return pool, "\n".join(lines)
 
@@ -69,11 +68,3 @@ def _clear_after_predecessor(name: str) -> None:
         # The logs of failures are kept, as they are after an ordinary end.
         if killed.is_log_dir_temporary and not Path(killed.log_dir, FILE_NAME).exists():
             remove_folder(killed.log_dir)
-
-
-def _token(host: str | None) -> str | None:
-    if host is None:
-        return None
-    token = os.environ.get(TOKEN_VARIABLE)
-    check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
-    return token

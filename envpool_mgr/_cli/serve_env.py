@@ -41,7 +41,6 @@ def serve_env(
         lambda: make_named(env, **({"render_mode": render_mode} if render_mode else {})),
         host=host,
         port=port,
-        token=os.environ.get(TOKEN_VARIABLE),
         max_streams=max_streams,
         max_message_bytes=max_message_bytes,
     )

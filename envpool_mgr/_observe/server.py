@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import check_exposure, is_authorized
+from envpool_mgr._backends.listening import is_authorized, required_token
 from envpool_mgr._errors import ConfigError, EnvPoolError
 from envpool_mgr._forks import private
 from envpool_mgr._observe import metrics, page
@@ -35,8 +35,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     def __init__(
         self, status: Callable[..., PoolStatus], *, port: int, host: str, token: str | None
     ) -> None:
-        check_exposure(host, token, "token")
-        self.status, self.token = status, token
+        self.status, self.token = status, required_token(host, token)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._room = threading.BoundedSemaphore(_MAX_CLIENTS)
         self._pid = os.getpid()

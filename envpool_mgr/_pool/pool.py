@@ -332,7 +332,8 @@ class Pool:
     ) -> str:
         """Serves the Prometheus page until `close`, and returns its URL. The status page is at `/`.
 
-        Port 0 picks a free one. A `host` beyond loopback needs a bearer `token`.
+        Port 0 picks a free one. It asks for `token`, which is `ENVPOOL_MGR_TOKEN` by default. A
+        `host` beyond loopback needs one.
         """
         from envpool_mgr._observe.server import MetricsServer
 

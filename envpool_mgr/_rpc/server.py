@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import TOKEN_VARIABLE, check_exposure, is_authorized
+from envpool_mgr._backends.listening import is_authorized, required_token
 from envpool_mgr._env.child.old_gym import as_gymnasium
 from envpool_mgr._env.child.simulators import OwnSimulators, SimulatorLost
 from envpool_mgr._errors import ConfigError, describe_error, printable
@@ -43,13 +43,11 @@ class EnvServer:
         *,
         host: str,
         port: int,
-        token: str | None,
         max_streams: int,
         max_message_bytes: int,
     ) -> None:
-        check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
         self._factory = factory
-        self._token = token
+        self._token = required_token(host)
         self._max_streams = max_streams
         self._max_message_bytes = max_message_bytes
         self._room = threading.BoundedSemaphore(max_streams)

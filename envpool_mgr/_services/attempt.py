@@ -8,12 +8,14 @@ import functools
 import json
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._backends.listening import answer_to
 from envpool_mgr._clock import now
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._loop_thread import on_loop
@@ -38,6 +40,8 @@ class Sender:
     max_reply_bytes: int
     fault_on: ReplyRule | None
     is_verbatim: bool
+    # By slot: the server that has asked for our token, and the `Authorization` that it gets.
+    authorizations: dict[int, tuple[Endpoint, str]] = field(default_factory=dict)
 
 
 class Attempt:
@@ -70,6 +74,11 @@ class Attempt:
             if call.body is None
             else aiohttp.BytesPayload(call.body, content_type=call.content_type)
         )
+        headers = call.headers
+        asker, authorization = sender.authorizations.get(claim.slot, (None, ""))
+        if sends_token := asker == claim.endpoint:
+            headers = CIMultiDict(headers or {})
+            headers["Authorization"] = authorization
         token = current_watch.set(self._watch)
         try:
             with self.deadline:
@@ -77,10 +86,12 @@ class Attempt:
                     call.method,
                     _url(claim.endpoint, call.target, sender.is_verbatim),
                     data=body,
-                    headers=call.headers,
+                    headers=headers,
                     allow_redirects=False,
                 )
                 self._watch.close()
+                if response.status == 401 and not sends_token:
+                    self._repeat_if_asked_for_token()
                 if response.status in (429, 503):
                     raise Missed("busy", f"status {response.status}", "timeout", _delay(response))
                 if response.status < 500 and _is_stream(response):
@@ -126,6 +137,12 @@ class Attempt:
         """Drops the connection if the reply is unfinished, which tells the server to stop."""
         if hasattr(self, "response"):
             self.response.close()
+
+    def _repeat_if_asked_for_token(self) -> None:
+        if answer := answer_to(self.response.headers.get("WWW-Authenticate")):
+            claim = self.lease.claim
+            self._sender.authorizations[claim.slot] = claim.endpoint, answer
+            raise Missed("stale", "it has asked for the token")
 
     def _took_whole(self, content: aiohttp.StreamReader) -> bool:
         """Most replies have arrived whole by the time that their head is read."""

@@ -14,7 +14,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import check_exposure, is_authorized
+from envpool_mgr._backends.listening import CHALLENGE, is_authorized, required_token
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput, PoolUnavailable
 from envpool_mgr._forks import private
 from envpool_mgr._loop_thread import LoopThread
@@ -78,7 +78,7 @@ class Gateway:
         pool: A `Pool`, or a handle to one. Set its `capacity`.
         port: 0 picks a free one.
         host: Beyond loopback it needs a `token`.
-        token: The bearer token that clients must send, as their API key.
+        token: What clients must send as their API key. By default, `ENVPOOL_MGR_TOKEN`.
         idempotent: Further routes that are safe to repeat, with `*` as a wildcard. GET, HEAD and
             the completion, response, generation and embedding routes always are.
         pin_header: Requests with the same value go to the same instance while it lives.
@@ -106,10 +106,9 @@ class Gateway:
         timeout: float = 600.0,
         **options: Any,
     ) -> None:
-        check_exposure(host, token, "token")
         route_pattern("idempotent", idempotent)
         self._address = (host, count("port", port, least=0, most=65535))
-        self._token = token
+        self._token = required_token(host, token)
         self._safe_routes = route_pattern("idempotent", [*_SAFE_TO_REPEAT, *idempotent])
         self._inspected_routes = route_pattern(
             "", ["*"] if options.get("fault_on") else _GENERATING
@@ -260,4 +259,6 @@ def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 def _error(status: int, kind: str, code: str, message: str) -> web.Response:
     error = {"message": message, "type": kind, "param": None, "code": code}
-    return web.json_response({"error": error}, status=status)
+    return web.json_response(
+        {"error": error}, status=status, headers=CHALLENGE if status == 401 else None
+    )

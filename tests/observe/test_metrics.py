@@ -113,7 +113,7 @@ def test_an_env_without_a_pool_has_a_page_too(make_env):
 
 def test_beyond_loopback_a_token_is_needed_and_checked(make_pool):
     pool = make_pool()
-    with pytest.raises(ConfigError, match="token must be set"):
+    with pytest.raises(ConfigError, match="needs a token"):
         pool.serve_metrics(host="0.0.0.0")
     url = pool.serve_metrics(token="sesame")
     for headers in ({}, {"Authorization": "Bearer sésame"}):

@@ -16,11 +16,12 @@ import typer
 
 from envpool_mgr import ConfigError
 from envpool_mgr._for_adapters import (
+    CHALLENGE,
     TOKEN_VARIABLE,
-    check_exposure,
     describe_error,
     is_authorized,
     needs_extra,
+    required_token,
 )
 
 with needs_extra("rubric"):
@@ -53,7 +54,7 @@ class _Service:
 
     async def work(self, request: fastapi.Request) -> fastapi.Response:
         if not is_authorized(request.headers.get("Authorization"), self._token):
-            return _reply(401, {"error": "The token is wrong."})
+            return _reply(401, {"error": "The token is wrong."}, **CHALLENGE)
         if self.handler is None:
             return _busy("It is still loading.")
         if self._queued >= _MAX_QUEUED:
@@ -99,9 +100,8 @@ def serve(
     workers: int = 1,
 ) -> None:
     """Serves until a signal. It is healthy once `load` has returned, and exits if that raises."""
-    token = os.environ.get(TOKEN_VARIABLE) if host != "127.0.0.1" else None
     try:
-        check_exposure(host, token, f"the environment variable {TOKEN_VARIABLE}")
+        token = required_token(host)
     except ConfigError as error:
         sys.exit(str(error))
     service = _Service(token, max_body_bytes, workers)
