@@ -48,6 +48,6 @@ class Endpoint:
             )
         except ValueError as error:
             raise ConfigError(f"{address!r} is not an address: {error}.") from None
-        if not parts.hostname or not port or parts.query or " " in text:
+        if not parts.hostname or not port or parts.query or " " in text or not text.isprintable():
             raise ConfigError(f"{address!r} is not an address: write 'host:port' or a base URL.")
         return cls(parts.hostname, port, 1, parts.scheme or "http", parts.path.rstrip("/"))

@@ -70,8 +70,13 @@ class LogDir:
         """Adds to the journal in the background. To be called by one thread at a time."""
         self._disposable = self._disposable and incident.kind in PLANNED
         if self._writer is None:
-            self._writer = threading.Thread(target=self._write, name="envpool-journal", daemon=True)
-            self._writer.start()
+            writer = threading.Thread(target=self._serve, name="envpool-journal", daemon=True)
+            try:
+                writer.start()
+            except RuntimeError:  # at the limit on processes, which is when a record matters most
+                self._write(incident, tail_from, episode)
+                return
+            self._writer = writer
             atexit.register(self._finish_writing)  # a script may end without closing its env
         if (waiting := self._backlog.qsize()) < _MAX_BACKLOG:
             episode = episode if waiting < _MAX_EPISODE_BACKLOG else None
@@ -91,19 +96,21 @@ class LogDir:
             self._writer = None
             atexit.unregister(self._finish_writing)
 
-    def _write(self) -> None:
+    def _serve(self) -> None:
         while (item := self._backlog.get()) is not None:
-            incident, tail_from, episode = item
-            if tail_from is not None:
-                _add_from_log(incident, read_end(tail_from, _SEARCHED_BYTES))
-            try:
-                incident.episode_file = self._keep(episode) if episode else None
-            except OSError as error:
-                self._complain(str(error))
-            try:
-                self._append(msgspec.json.encode(incident) + b"\n")
-            except OSError as error:
-                self._complain(str(error))
+            self._write(*item)
+
+    def _write(self, incident: Incident, tail_from: Path | None, episode: bytes | None) -> None:
+        if tail_from is not None:
+            _add_from_log(incident, read_end(tail_from, _SEARCHED_BYTES))
+        try:
+            incident.episode_file = self._keep(episode) if episode else None
+        except OSError as error:
+            self._complain(str(error))
+        try:
+            self._append(msgspec.json.encode(incident) + b"\n")
+        except (OSError, RecursionError, UnicodeError) as error:
+            self._complain(str(error))
 
     def _keep(self, episode: bytes) -> str:
         (folder := self.path / EPISODES_FOLDER).mkdir(exist_ok=True)

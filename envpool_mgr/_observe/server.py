@@ -57,6 +57,12 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._room.acquire(blocking=False)
 
+    def process_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request(request, client_address)
+        except RuntimeError:  # no thread can be had, at the limit on processes
+            self.process_request_thread(request, client_address)
+
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             with contextlib.suppress(OSError):

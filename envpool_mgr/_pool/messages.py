@@ -9,6 +9,7 @@ import msgspec
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.events import Accused, Outcome, Preference
+from envpool_mgr._errors import describe_error
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus
@@ -213,6 +214,16 @@ def pack(message: Message) -> bytes:
     return len(body).to_bytes(4, "little") + body
 
 
+def pack_reply(reply: Reply) -> bytes:
+    """A reply that cannot be encoded costs its holder that answer, and does not end the pool."""
+    try:
+        return pack(reply)
+    except (RecursionError, UnicodeError) as error:
+        return pack(
+            Refused(reply.number, f"The pool cannot send its answer: {describe_error(error)}")
+        )
+
+
 class Unpacker(Generic[T]):
     """Turns a stream of bytes back into messages of one union type."""
 
@@ -232,4 +243,7 @@ class Unpacker(Generic[T]):
                 return
             body = buffer[4:end]
             del buffer[:end]
-            yield self._decode(body)
+            try:
+                yield self._decode(body)
+            except (RecursionError, UnicodeError) as error:
+                raise msgspec.DecodeError(str(error)) from None

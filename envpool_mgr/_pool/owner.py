@@ -32,7 +32,11 @@ _MAX_FOLDER_CHARS = 70  # a socket's whole path must fit in 108 bytes
 
 
 class Owner:
-    """Runs a pool from construction until `close`. If its thread ends, so does every link."""
+    """Runs a pool from construction until `close`. If its thread ends, so does every link.
+
+    Attributes:
+        last_status: How it stood when it was closed. A pool that has failed has none.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Owner:
     ) -> None:
         self.pid = os.getpid()
         self.last_status: PoolStatus | None = None
+        self._is_closing = False
         self._name = rules.name
         self._log_dir = log_dir
         self._patience = stop_timeout + _CLOSE_SECONDS
@@ -76,6 +81,7 @@ class Owner:
         self._thread.start()
 
     def close(self) -> None:
+        self._is_closing = True
         call_from_thread(self.loop, lambda: self.runtime.close(self.loop.stop))
         self._thread.join(self._patience)
         if self._thread.is_alive():
@@ -89,7 +95,8 @@ class Owner:
             self.loop.run_forever()
         finally:
             self.runtime.finished.set()
-            self.last_status = self.runtime.status()
+            if self._is_closing:
+                self.last_status = self.runtime.status()
             close_loop(self.loop)
             self._listener.close()
             for connection in self._connections:
@@ -155,7 +162,7 @@ class _Connection:
 
     def _send(self, reply: messages.Reply) -> None:
         waiting = bool(self._outbox)
-        self._outbox += messages.pack(reply)
+        self._outbox += messages.pack_reply(reply)
         if not waiting and not self._flush():
             self._loop.add_writer(self.sock, self._resume)
 

@@ -130,4 +130,6 @@ class Switchboard:
                 runtime.receive(holder, request)
 
     def _connect(self, number: int) -> int:
-        return self._owner.runtime.connect(lambda reply: self._send((number, messages.pack(reply))))
+        return self._owner.runtime.connect(
+            lambda reply: self._send((number, messages.pack_reply(reply)))
+        )

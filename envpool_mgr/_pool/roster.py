@@ -85,7 +85,11 @@ class Roster:
                 self._room.release()
 
         if self._room.acquire(blocking=False):
-            threading.Thread(target=call, name="envpool-addresses", daemon=True).start()
+            try:
+                threading.Thread(target=call, name="envpool-addresses", daemon=True).start()
+            except RuntimeError:  # at the limit on processes
+                self._room.release()
+                raise
         try:
             answer = answers.get(timeout=_ANSWER_SECONDS)
         except queue.Empty:

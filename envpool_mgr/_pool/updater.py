@@ -239,7 +239,7 @@ class Updater:
 def _failure_in(response: Response) -> str | None:
     if not 200 <= response.status < 300:
         return f"status {response.status}"
-    with contextlib.suppress(ValueError, AttributeError):
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
         if json.loads(response.body).get("success") is False:
             return "it says that it has not succeeded"
     return None

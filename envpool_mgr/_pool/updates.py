@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import parse_qs
 
 import msgspec
 
@@ -44,6 +43,7 @@ _ROUTES = {
     "/reset_prefix_cache": _Route("cache", undo=True),
 }
 UPDATE_ROUTES = frozenset(_ROUTES)
+ARGUMENTS = ("mode", "lora_name", "tags")
 # Each names a rank of an NCCL group, or memory of one machine.
 UNCOPYABLE_ROUTES = frozenset(
     {
@@ -65,7 +65,13 @@ def target_at(endpoint: Endpoint, target: str) -> str:
 
 
 class Update(msgspec.Struct, frozen=True):
-    """A request for every instance. If `is_verbatim`, an endpoint's path is not put before it."""
+    """A request for every instance.
+
+    Attributes:
+        is_verbatim: An endpoint's path is not put before `target`.
+        arguments: The `ARGUMENTS`, from its query or its body. The sender reads them, so that the
+            pool's own thread never parses what a client has written.
+    """
 
     method: str
     target: str
@@ -73,6 +79,7 @@ class Update(msgspec.Struct, frozen=True):
     body: bytes | None
     is_verbatim: bool
     timeout: float
+    arguments: dict[str, str]
 
     @property
     def route(self) -> _Route:
@@ -87,7 +94,7 @@ class Update(msgspec.Struct, frozen=True):
     @property
     def aborts(self) -> bool:
         """Whether it may end the generations that are under way."""
-        return self.holds and self._argument("mode") not in _GENTLE_MODES
+        return self.holds and self.arguments["mode"] not in _GENTLE_MODES
 
     @property
     def releases(self) -> bool:
@@ -96,22 +103,14 @@ class Update(msgspec.Struct, frozen=True):
     def part(self) -> str:
         """Which adapter it is about, or which memory it wakes."""
         if self.route.topic == "adapter":
-            return self._argument("lora_name")
-        return self._argument("tags") if self.releases else ""
+            return self.arguments["lora_name"]
+        return self.arguments["tags"] if self.releases else ""
 
     def unloading(self) -> Update:
         """What makes room for this one, if it loads an adapter."""
         target = self.target.replace("/load_lora_adapter", "/unload_lora_adapter")
         body = json.dumps({"lora_name": self.part()}).encode()
         return msgspec.structs.replace(self, target=target, body=body)
-
-    def _argument(self, name: str) -> str:
-        if in_query := parse_qs(self.target.partition("?")[2]).get(name):
-            return ",".join(in_query)
-        try:
-            return str(json.loads(self.body or b"{}").get(name) or "")
-        except (AttributeError, ValueError):
-            return ""
 
     def __str__(self) -> str:
         return f"{self.method} {self.target.partition('?')[0][:200]}"

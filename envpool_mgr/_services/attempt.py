@@ -202,7 +202,7 @@ class Attempt:
         if ending.rstrip().endswith(b"data: [DONE]"):
             return
         if response.content_type == "application/json":
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 json.loads(ending)
                 return
         if not await on_loop(self.lease.claim.passes_probe()):

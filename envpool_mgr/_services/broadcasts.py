@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import fnmatch
+import json
 import re
 from collections.abc import Sequence
+from typing import Any
+from urllib.parse import parse_qs
 
 from multidict import CIMultiDict
 
-from envpool_mgr._errors import ConfigError
+from envpool_mgr._errors import ConfigError, printable
 from envpool_mgr._pool.updates import (
+    ARGUMENTS,
     MOST_UPDATE_BYTES,
     UNCOPYABLE_ROUTES,
     UPDATE_ROUTES,
@@ -20,6 +24,10 @@ from envpool_mgr._pool.updates import (
 from envpool_mgr._services.calls import Call
 
 _SPECIAL = UPDATE_ROUTES | UNCOPYABLE_ROUTES
+# Where a parser gives up differs between versions of Python, and lies well above this.
+_MOST_DEPTH = 200
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 
 
 class CannotBroadcast(ConfigError):
@@ -63,5 +71,39 @@ class Broadcasts:
         if call.body is not None and not self._is_gateway:
             headers.setdefault("Content-Type", call.content_type)
         pairs = [(str(name), value) for name, value in headers.items()]
-        timeout = call.timeout or UPDATE_SECONDS
-        return Update(call.method, call.target, pairs, call.body, self._is_gateway, timeout)
+        names, values = [call.method, *headers], headers.values()
+        if not (all(map(_NAME.fullmatch, names)) and all(map(_HEADER_VALUE.fullmatch, values))):
+            # It would fail on every instance, and have them all restarted.
+            raise CannotBroadcast(f"{call} has a method or a header that HTTP does not allow.")
+        timeout, arguments = call.timeout or UPDATE_SECONDS, _arguments_of(call)
+        return Update(
+            call.method, call.target, pairs, call.body, self._is_gateway, timeout, arguments
+        )
+
+
+def _arguments_of(call: Call) -> dict[str, str]:
+    too_deep = CannotBroadcast(f"{call} has JSON that is nested over {_MOST_DEPTH} levels deep.")
+    try:
+        body = json.loads(call.body or b"{}")
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:  # it is for the instances to say whether they need JSON
+        body = {}
+    if _is_too_deep(body):
+        raise too_deep
+    given = body if isinstance(body, dict) else {}
+    query = parse_qs(call.target.partition("?")[2])
+    given |= {name: ",".join(values) for name, values in query.items()}
+    return {name: printable(str(given.get(name) or "")) for name in ARGUMENTS}
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MOST_DEPTH):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    return bool(level)

@@ -17,7 +17,9 @@ from envpool_mgr import (
     InstanceLost,
     ServicePool,
 )
-from envpool_mgr._pool.updates import Record, Update
+from envpool_mgr._pool.updates import Record
+from envpool_mgr._services.broadcasts import Broadcasts
+from envpool_mgr._services.calls import Call
 from tests.support import freeze, kill, slot_of, until, until_replaced
 from tests.support.pages import scrape
 from tests.support.services import (
@@ -235,7 +237,7 @@ def test_a_transfer_over_nccl_is_refused_with_advice(replicas):
 
 
 def test_the_record_stays_small_over_thousands_of_updates():
-    record = Record()
+    record, broadcasts = Record(), Broadcasts((), is_gateway=True)
     for number in range(5000):
         for path, body in (
             ("/pause", {}),
@@ -245,7 +247,7 @@ def test_the_record_stays_small_over_thousands_of_updates():
             ("/flush_cache", {}),
             ("/resume", {}),
         ):
-            update = Update("POST", path, [], json.dumps(body).encode(), True, 1)
+            update = broadcasts.update_for(Call("POST", path, json=body))
             assert record.has_room_for(update)
             record.add(update, 0)
     kept = [entry.update for entry in record]
@@ -283,3 +285,23 @@ def test_through_the_gateway_a_path_arrives_as_it_was_sent(tmp_path):
         gateway = next_url()
         for path in ("/inference/v1/generate", "/v1/models"):
             assert json.loads(raw(gateway, "POST", path)[2])["target"] == path
+
+
+def test_no_update_however_odd_ends_the_pool_or_restarts_a_replica(replicas):
+    pool = replicas(2)
+    routes = ["/pause", "/resume", "/sleep", "/wake_up", "/load_lora_adapter", "/update_weights"]
+    odd = [b"[]", b"\xff", b"9" * 5000, rb'{"lora_name": "\ud800", "mode": {}, "tags": [NaN]}']
+    with Gateway(pool) as gateway:
+        for route in routes:
+            for depth in (300, 5000, 500_000):
+                nested = '{"mode": ' + "[" * depth + "]" * depth + "}"
+                status, _, body = raw(gateway.url, "POST", route, nested)
+                assert (status, b"levels deep" in body) == (400, True)
+            for header in (b"\xff", "\u20ac".encode()):
+                assert raw(gateway.url, "POST", route, "{}", X_Name=header)[0] == 400
+        assert pool.status().update == 0
+        for route in routes:
+            for body in odd:
+                assert "pool_unavailable" not in str(raw(gateway.url, "POST", route, body))
+        assert post(gateway.url, "/resume") == post(gateway.url, "/work") == 200
+    assert pool.status().restarts == 0
