@@ -91,7 +91,7 @@ class FaultInjector:
             s
             for s in self._pool.status().slots
             if s.state == "ready" and s.pid and s.pid not in spared and slot in (None, s.slot)
-            if s.machine in (None, this_machine())
+            if s.machine is None or s.machine == this_machine()
         ]
         if not ready:
             return None

@@ -1,8 +1,9 @@
 """Keeps track of the processes that this one has started, and of how they end.
 
 Linux tells an exit status only to whoever reaps the process. So it is read from /proc while the
-process is dying or unreaped, overheard when Python code here reaps it, and from Linux 6.15 on read
-from a pidfd, whoever has reaped it.
+process is dying or unreaped, asked for without reaping if the process is our own child, overheard
+when Python code here reaps it, and from Linux 6.15 on read from a pidfd, whoever has reaped it.
+Where none of those can tell, the status is unknown.
 """
 
 from __future__ import annotations
@@ -48,8 +49,9 @@ class _Process:
     name: str
     parent: int
     group: int
-    # As in `Popen.returncode`.
-    code: int | None
+    is_ending: bool
+    # As in `Popen.returncode`, if /proc has told.
+    code: int | None = None
     pidfd: int | None = None
     is_simulator: bool = False
     is_dismissed: bool = False
@@ -61,12 +63,14 @@ class Offspring:
     Attributes:
         deaths: The latest ones.
         count: How many deaths there have been.
+        ending: Those of `living` that are on their way out, and whose status is yet to come.
     """
 
     def __init__(self) -> None:
         self.living: dict[int, _Process] = {}
         self.deaths: deque[Death] = deque(maxlen=_MOST_PROCESSES)
         self.count = 0
+        self.ending: set[int] = set()
         self._pid, self._lock, self._pidfds = os.getpid(), threading.RLock(), select.poll()
         # Our keeper adopts what our children leave behind, as a daemon does.
         parent = _read(os.getppid())
@@ -95,7 +99,20 @@ class Offspring:
                     self._bury(pid, _code_after_reaping(process.pidfd))
                 elif now.code is not None:
                     self._bury(pid, now.code)
+                elif now.is_ending:
+                    self._ask_for_status(pid, process)
             self._look_at = began + max(_LOOK_SECONDS, 100 * (monotonic() - began))
+
+    def _ask_for_status(self, pid: int, process: _Process) -> None:
+        try:
+            end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # it is another's child, or has just been reaped
+            self._bury(pid, _code_after_reaping(process.pidfd))
+            return
+        if end is None:
+            self.ending.add(pid)
+        else:
+            self._bury(pid, end.si_status if end.si_code == os.CLD_EXITED else -end.si_status)
 
     def _may_have_some(self) -> bool:
         before = self._work_of_reaped
@@ -125,11 +142,12 @@ class Offspring:
             parent = living.get(process.parent)
             is_launched = parent and parent.is_simulator and parents.count(process.parent) == 1
             is_child = process.parent in self._roots
-            process.is_simulator = process.code is None and bool(is_child or is_launched)
+            process.is_simulator = not process.is_ending and bool(is_child or is_launched)
 
     def _bury(self, pid: int, code: int | None) -> None:
         if (process := self.living.pop(pid, None)) is None:
             return
+        self.ending.discard(pid)
         if process.pidfd is not None:
             self._pidfds.unregister(process.pidfd)
             os.close(process.pidfd)
@@ -141,7 +159,7 @@ class Offspring:
         with self._lock:
             # Of a command that came and went between two looks, a mere exit code is its answer.
             if code < 0 and pid not in self._listed:
-                self.living[pid] = _Process(f"process {pid}", self._pid, 0, code)
+                self.living[pid] = _Process(f"process {pid}", self._pid, 0, is_ending=True)
             self._bury(pid, code)
 
     def _dismiss(self, target: int) -> None:
@@ -150,7 +168,7 @@ class Offspring:
             self.look()
             for pid, process in self.living.items():
                 parent = self.living.get(process.parent)
-                is_hit = target in (pid, -process.group)
+                is_hit = target in (pid, -process.group) and pid not in self.ending
                 process.is_dismissed |= is_hit or (parent is not None and parent.is_dismissed)
 
     def _overhear(self) -> None:
@@ -196,11 +214,14 @@ def _read(pid: int) -> _Process | None:
             name, _, rest = file.read(4096).partition(b"(")[2].rpartition(b")")
     except OSError:
         return None
-    # The status is there before its sockets close, so before any client can notice.
     fields = rest.split()
-    is_exiting = int(fields[6]) & _PF_EXITING or fields[0] == b"Z"
-    code = os.waitstatus_to_exitcode(int(fields[49])) if is_exiting else None
-    return _Process(name.decode(errors="replace"), int(fields[1]), int(fields[2]), code)
+    parent, group, flags, memory, status = (int(fields[at]) for at in (1, 2, 6, 20, 49))
+    # The flag is set, and the memory freed, before its sockets close and a client can notice.
+    # gVisor has no such flag.
+    is_ending = bool(flags & _PF_EXITING) or not memory
+    # A 0 proves nothing: gVisor prints it for every process, and Linux for another user's.
+    code = os.waitstatus_to_exitcode(status) if is_ending and status else None
+    return _Process(name.decode(errors="replace"), parent, group, is_ending, code)
 
 
 def _code_after_reaping(pidfd: int | None) -> int | None:

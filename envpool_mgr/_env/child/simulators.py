@@ -62,7 +62,8 @@ class OwnSimulators:
             if known := [(death.code, death.name) for death in deaths if death.code is not None]:
                 code, name = min(known)  # a signal says more than what a launcher makes of it
                 return SimulatorLost(f"the simulator ({name}) {Exit(code)}, and {sequel}", code)
-            may_follow = (is_expected or deaths) and self._offspring.living
+            is_undecided = is_expected or deaths or self._offspring.ending
+            may_follow = is_undecided and self._offspring.living
             if not may_follow or time.monotonic() >= deadline:
                 return None
             time.sleep(0.005)
