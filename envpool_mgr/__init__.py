@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from envpool_mgr._rpc import GrpcEnv, GrpcProbe, GrpcServer, RemoteEnvError
     from envpool_mgr._services import BlockingServicePool, Gateway, Reply, ServicePool
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FAULT_KEY",
     "AddressFile",
@@ -105,4 +107,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

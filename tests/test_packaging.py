@@ -9,7 +9,7 @@ import pytest
 
 from tests.cli.walkthrough import walk_through
 from tests.support import ROOT
-from tests.test_docs import set_out
+from tests.support.manual import Manual
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -55,7 +55,7 @@ def test_the_base_install_works_from_an_empty_folder(tmp_path, venv, source):
 
     (tmp_path / "empty").mkdir()
     for name in ("README-1", "tutorial-3"):  # the others need an extra
-        run(python, "-c", set_out(name, tmp_path / "empty"), cwd=tmp_path / "empty")
+        run(python, "-c", Manual(ROOT).set_out(name, tmp_path / "empty"), cwd=tmp_path / "empty")
     if source == "wheel":
         walk_through(tmp_path / "empty", python, PYTHONPATH="")
     else:

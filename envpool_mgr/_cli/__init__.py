@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from envpool_mgr import __version__
 from envpool_mgr._cli.doctor import doctor
 from envpool_mgr._cli.drill import drill
 from envpool_mgr._cli.evaluate import evaluate
@@ -31,6 +33,21 @@ for command in (init, serve, status, restart, drain, incidents, reproduce, evalu
     app.command()(command)
 app.command()(gateway)
 app.command()(serve_env)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"envpool-mgr {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options_before_the_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
