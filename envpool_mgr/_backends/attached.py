@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable
 
+from envpool_mgr._backends.aliases import first_names
 from envpool_mgr._backends.base import Backend, Instance, Launch
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.probes import accepts, as_probe
@@ -42,11 +43,12 @@ class Attached(Backend):
         self.endpoints = _parsed(addresses)
         if not self.endpoints:
             raise ConfigError("addresses is empty: name at least one server.")
-        for index, endpoint in enumerate(self.endpoints):
-            if endpoint in self.endpoints[:index]:
+        firsts = first_names(self.endpoints)
+        for index, first in enumerate(firsts):
+            if first in firsts[:index]:
                 raise ConfigError(
-                    f"addresses names {endpoint.address} twice. To share a server, set the "
-                    "pool's capacity."
+                    f"addresses names one server twice, as {first.address} and as "
+                    f"{self.endpoints[index].address}. To share a server, set the pool's capacity."
                 )
         self.size = len(self.endpoints)
 

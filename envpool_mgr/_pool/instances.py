@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from envpool_mgr import _clock
+from envpool_mgr._backends.aliases import Destination, destinations
+from envpool_mgr._backends.attached import Attached
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
@@ -34,6 +36,8 @@ class Life:
     exit: Exit | None = None
     start_returned: threading.Event = field(default_factory=threading.Event)
     has_passed: bool = False
+    # Of an attached server that has been let in.
+    destinations: set[Destination] = field(default_factory=set)
     stopped: bool = False
     room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MAX_STUCK_CALLS))
 
@@ -62,6 +66,7 @@ class Instances:
         self._folder, self._endpoints = folder, endpoints
         self.lives: dict[int, Life] = {}
         self._room = threading.Semaphore(_MAX_STUCK_CALLS_IN_ALL)
+        self._admitting = threading.Lock()
 
     def run(self, work: commands.Work) -> None:
         if isinstance(work, commands.Start):
@@ -153,7 +158,19 @@ class Instances:
         except OSError as error:
             if not (life.has_passed and is_starved(error)):
                 raise
+        if not life.has_passed and isinstance(self._backend, Attached):
+            self._refuse_alias(life)
         life.has_passed = True
+
+    def _refuse_alias(self, life: Life) -> None:
+        """That two names are one server may show only once it is up, or once they resolve."""
+        assert life.instance is not None
+        found = destinations(endpoint := life.instance.endpoint)
+        with self._admitting:
+            for slot, other in list(self.lives.items()):
+                if other is not life and not other.stopped and found & other.destinations:
+                    raise ConfigError(f"{endpoint.address} is the server that slot {slot} has")
+            life.destinations = found
 
     def _run_probe(self, probe: Callable[[Instance, float], None], instance: Instance) -> None:
         stopped, timeout = _clock.stopped_seconds(), self._rules.probe_timeout

@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from envpool_mgr._backends.aliases import first_names
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core import events
 from envpool_mgr._core.slot import Slot
@@ -30,14 +31,16 @@ class Roster:
         self._name, self._source = name, source
         self._room = threading.Semaphore(_MAX_STUCK_CALLS)
         self._is_failing = False
+        self.endpoints: dict[int, Endpoint] = {}
+        self._last: set[Endpoint] = set()
         try:
-            first = self._call()
+            first = self._distinct(self._call())
         except ConfigError:
             raise
         except Exception as error:
             first = []
             self._warn(error)
-        self.endpoints = dict(enumerate(first))
+        self.endpoints.update(enumerate(first))
         self.vacant: set[int] = set() if first else {0}
         self.first_size = len(first) or 1
         self._last = set(first)
@@ -50,7 +53,7 @@ class Roster:
             self._warn(error)
             return None
         self._is_failing = False
-        return listed
+        return self._distinct(listed)
 
     def changes(self, listed: list[Endpoint], slots: Sequence[Slot]) -> Iterator[events.Event]:
         """Each is to be handled before the next is asked for."""
@@ -72,6 +75,13 @@ class Roster:
             self.endpoints[index] = endpoint
             logger.info("Pool %r: %s joins in slot %d.", self._name, endpoint.address, index)
             yield events.Joined(index)
+
+    def _distinct(self, listed: list[Endpoint]) -> list[Endpoint]:
+        """Each server once. One that has had a slot keeps the name that it has there."""
+        if set(listed) == self._last:  # as nearly always, so no name needs to be looked up
+            return listed
+        known = list(self.endpoints.values())
+        return list(dict.fromkeys(first_names([*known, *listed])[len(known) :]))
 
     def _call(self) -> list[Endpoint]:
         answers = queue.SimpleQueue[list[Endpoint] | Exception]()

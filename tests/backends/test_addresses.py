@@ -63,6 +63,18 @@ def test_an_env_follows_its_servers_without_a_fault(make_pool, make_env, servers
     assert (len(set(pids)), env.last_fault) == (3, None)
 
 
+def test_a_server_has_one_slot_under_whatever_names_it_is_listed(make_pool, servers):
+    first, second, third = servers
+    aliases = [address.replace("127.0.0.1", "localhost") for address in servers]
+    listed, asked = [first, aliases[0]], []
+    pool = make_pool(Attached(lambda: asked.append(1) or listed, probe=stub.ask))
+    with pool.lease() as lease:
+        listed = [aliases[0], second, aliases[1], third]
+        asked.clear()
+        until(lambda: len(asked) > 3 and serving(pool) == servers)
+        assert (pool.size, lease.renew()) == (3, True)
+
+
 @pytest.mark.parametrize("trouble", ["raises", "hangs", "None", "nonsense", "short once"])
 def test_if_the_source_fails_the_last_list_stands(make_pool, servers, caplog, monkeypatch, trouble):
     monkeypatch.setattr("envpool_mgr._pool.roster._ANSWER_SECONDS", 0.5)

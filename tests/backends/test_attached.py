@@ -1,4 +1,5 @@
 import signal
+import socket
 
 import pytest
 
@@ -20,7 +21,7 @@ def test_addresses_as_people_type_them(typed, url):
 
 
 @pytest.mark.parametrize(
-    "typed", ["localhost", ":2000", "a:b", "a:70000", "u:secret@a:1", "", 2000]
+    "typed", ["localhost", ":2000", "a:b", "a:70000", "u:secret@a:1", "a\x01:1", "", 2000]
 )
 def test_what_is_no_address_is_refused(typed):
     with pytest.raises(ConfigError, match="address") as raised:
@@ -28,9 +29,49 @@ def test_what_is_no_address_is_refused(typed):
     assert "secret" not in str(raised.value)
 
 
-def test_one_server_cannot_fill_two_slots():
+@pytest.mark.parametrize(
+    "alias",
+    [
+        "127.0.0.1:2000",
+        "localhost:2000",
+        "tcp://LOCALHOST:2000",
+        "http://127.0.0.1:2000/v1",
+        "127.1:2000",
+        "0.0.0.0:2000",
+        "[::1]:2000",
+        "[::ffff:127.0.0.1]:2000",
+    ],
+)
+def test_one_server_cannot_fill_two_slots(alias):
     with pytest.raises(ConfigError, match="twice"):
-        Attached(["127.0.0.1:2000", "http://127.0.0.1:2000/"], probe=TcpProbe())
+        Attached(["127.0.0.1:2000", alias], probe=TcpProbe())
+
+
+@pytest.mark.parametrize(
+    "addresses",
+    [
+        ["127.0.0.2:2000", "127.0.0.3:2000"],
+        ["http://localhost:2000/first", "http://localhost:2000/second"],
+        ["https://first.localhost", "https://second.localhost"],
+    ],
+)
+def test_servers_that_share_a_port_or_a_proxy_are_kept_apart(addresses):
+    assert Attached(addresses, probe=TcpProbe()).size == 2
+
+
+def test_two_names_that_prove_to_be_one_server_when_it_is_up_get_one_lease(make_pool):
+    with socket.socket() as server:
+        server.bind(("0.0.0.0", 0))
+        addresses = [f"127.0.0.{number}:{server.getsockname()[1]}" for number in (1, 2)]
+        pool = make_pool(Attached(addresses, probe=TcpProbe()), ready=False)
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        server.listen(4096)
+        with pool.lease(timeout=30):
+            until(lambda: "is the server that slot" in pool.status().summary)
+            with pytest.raises(PoolUnavailable, match="no free instance"):
+                pool.lease(timeout=0.3)
+        with pytest.raises(ConfigError, match="twice"):
+            Attached(addresses, probe=TcpProbe())
 
 
 @pytest.mark.parametrize("options", [{"size": 2}, {"recycle_age": 60}])
