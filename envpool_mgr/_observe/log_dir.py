@@ -48,7 +48,7 @@ class LogDir:
     def __init__(self, name: str, path: Path | None, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._name = name
         self._max_bytes = max_bytes
-        self._disposable = path is None
+        self.is_temporary = self._disposable = path is None
         self._warned = threading.Lock()
         self._backlog: queue.Queue[tuple[Incident, Path | None, bytes | None] | None] = (
             queue.Queue()

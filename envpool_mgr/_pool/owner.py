@@ -10,6 +10,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,11 +18,13 @@ import msgspec
 from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.rules import Rules
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._forks import private
 from envpool_mgr._loop_thread import AwakeLoop, call_from_thread, close_loop
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool import messages
+from envpool_mgr._pool.registry import RESTORE_SECONDS, own_folder
 from envpool_mgr._pool.roster import Roster
 from envpool_mgr._pool.runtime import Runtime
 
@@ -58,11 +61,7 @@ class Owner:
         short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_CHARS
         self._folder = tempfile.mkdtemp(prefix="envpool-mgr-", dir=None if short else "/tmp")
         self.address = os.path.join(self._folder, "pool.sock")
-        self._listener = private(socket.socket(socket.AF_UNIX))
-        self._listener.bind(self.address)
-        os.chmod(self.address, 0o600)
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
+        self._listener = _listen(self.address)
 
         self.loop = AwakeLoop()
         self.loop.set_exception_handler(self._crashed)
@@ -89,8 +88,9 @@ class Owner:
             call_from_thread(self.loop, self.loop.stop)
 
     def _run(self) -> None:
-        self.loop.add_reader(self._listener, self._accept)
+        self._start_accepting()
         self.loop.call_soon(self.runtime.start)
+        self.loop.call_soon(self._restore_files)
         try:
             self.loop.run_forever()
         finally:
@@ -105,6 +105,28 @@ class Owner:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._log_dir.close()
 
+    def _restore_files(self, has_warned: bool = False) -> None:
+        """A cleaner of /tmp removes what has not changed for some days."""
+        try:
+            if not os.path.exists(self.address):
+                own_folder(Path(self._folder), "Have it removed.", is_secret=True)
+                old, self._listener = self._listener, _listen(self.address)
+                self.loop.remove_reader(old)
+                old.close()
+                self._start_accepting()
+                logger.info("Pool %r listens again: its socket had been removed.", self._name)
+            if self._log_dir.is_temporary and not self._log_dir.path.exists():
+                own_folder(self._log_dir.path, "Have it removed.", is_secret=True)
+            has_warned = False
+        except (OSError, ConfigError) as error:
+            if not has_warned:
+                logger.warning("Pool %r cannot restore its files: %s", self._name, error)
+            has_warned = True
+        self.loop.call_later(RESTORE_SECONDS, self._restore_files, has_warned)
+
+    def _start_accepting(self) -> None:
+        self.loop.add_reader(self._listener, self._accept)
+
     def _accept(self) -> None:
         try:
             sock = private(self._listener.accept()[0])
@@ -113,7 +135,7 @@ class Owner:
         except OSError as error:  # out of descriptors, most likely
             logger.warning("Pool %r cannot take another holder: %s", self._name, error)
             self.loop.remove_reader(self._listener)
-            self.loop.call_later(1.0, self.loop.add_reader, self._listener, self._accept)
+            self.loop.call_later(1.0, self._start_accepting)
             return
         self._connections.add(_Connection(sock, self.loop, self.runtime, self._connections.remove))
 
@@ -121,6 +143,19 @@ class Owner:
         # The core's state is now unknown. Ending tells every holder; going on might hang them.
         logger.error("Pool %r has failed.", self._name, exc_info=context.get("exception"))
         loop.stop()
+
+
+def _listen(address: str) -> socket.socket:
+    listener = private(socket.socket(socket.AF_UNIX))
+    try:
+        listener.bind(address)
+        os.chmod(address, 0o600)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    listener.setblocking(False)
+    return listener
 
 
 class _Connection:

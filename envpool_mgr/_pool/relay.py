@@ -47,6 +47,9 @@ class Relay:
 
     async def pull(self, timeout: float) -> list[Packet]:
         """What holders have said, waiting up to `timeout` for the first word."""
+        if self._server.is_serving() and not self._path.exists():  # as after a cleaner of /tmp
+            self._server.close()
+            await self.start()
         first = asyncio.ensure_future(self._packets.get())
         await asyncio.wait([first], timeout=timeout)
         if first.cancel():

@@ -5,15 +5,18 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from envpool_mgr import Pool, read_incidents
 from envpool_mgr._observe.incidents import Incident
-from envpool_mgr._pool import messages
-from tests.support import cli_process, kill, slot_of, stub, until, until_replaced
+from envpool_mgr._pool import messages, registry
+from envpool_mgr._pool.relay import Relay
+from tests.support import cli, cli_process, kill, slot_of, stub, until, until_replaced
 from tests.support.pages import fetch
+from tests.support.services import on_a_loop
 
 # Linux does not hold root to the limit on processes. This user can still use root's files.
 NOT_ROOT = "setpriv --reuid 54321 --inh-caps +dac_override --ambient-caps +dac_override"
@@ -87,3 +90,47 @@ def test_the_command_fails_if_a_pools_thread_ends(tmp_path, command):
                 sock.connect(next(each.laddr for each in listening if each.laddr))
                 sock.sendall(messages.pack(messages.Order(1, 0, drained=True, force=False)))
                 assert process.wait(60) == 1
+
+
+def test_serve_listens_again_after_a_cleaner_has_emptied_its_folders(tmp_path):
+    write_pool_file(tmp_path, "sim")
+    with cli_process(tmp_path, "serve", TMPDIR=str(tmp_path)) as serve:
+        serve.stdout.readline()
+        (pool := Pool.connect("sim")).wait_ready(60)
+        socket_folder = Path(pool._info.address).parent
+        folders = [socket_folder, pool.log_dir, Path(os.environ["ENVPOOL_MGR_RUN_DIR"])]
+        with pool.lease() as lease:
+            for folder in folders:
+                folder.rename(tmp_path / f"removed-{folder.name}")
+            until(lambda: "1 of 1 ready" in cli(tmp_path, "status", status=None))
+            assert lease.lost is None
+        assert "is running already" in cli(tmp_path, "serve", status=1)
+        assert {folder.stat().st_mode & 0o777 for folder in folders} == {0o700}
+        kill(slot_of(pool).pid)
+        until(lambda: read_incidents(pool.log_dir))
+        serve.terminate()
+        assert serve.wait(30) == 0
+    assert not socket_folder.exists()
+
+
+def test_a_pool_leaves_its_name_to_one_that_has_taken_it_meanwhile(make_pool):
+    old, new = make_pool(name="sim"), make_pool(name="sim")
+    old.publish()
+    with registry.turn():
+        Path(os.environ["ENVPOOL_MGR_RUN_DIR"], "sim.json").unlink()
+        new._entry = registry.Entry(new._info)
+    old.close()
+    assert Pool.connect("sim")._info.address == new._info.address
+
+
+@on_a_loop
+async def test_a_nodes_relay_listens_again_too(tmp_path_factory):
+    address = tmp_path_factory.mktemp("relay") / "node" / "sock"
+    await (relay := Relay(str(address), lease_timeout=30)).start()
+    shutil.rmtree(address.parent)
+    await relay.pull(0)
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect(str(address))
+        sock.sendall(b"hello")
+        assert await relay.pull(30) == [(0, b"hello")]
+    relay.close()
