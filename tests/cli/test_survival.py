@@ -78,16 +78,16 @@ def test_a_message_that_cannot_be_read_costs_only_its_connection(make_pool):
 
 
 @pytest.mark.parametrize("command", ["serve", "gateway"])
-def test_the_command_fails_if_a_pools_thread_ends(tmp_path, command):
+def test_the_command_fails_if_a_pools_thread_ends(tmp_path, tmp_path_factory, command):
     write_pool_file(tmp_path, "sim", "other")
+    short = tmp_path_factory.mktemp("t")  # a socket's path must fit in 108 bytes
     with stub.running(tmp_path) as (_, address):
         arguments = [address, "--port", 0] if command == "gateway" else []
         program = [sys.executable, "-c", WITH_A_BUG, command]
-        with cli_process(tmp_path, *arguments, program=program, TMPDIR=str(tmp_path)) as process:
+        with cli_process(tmp_path, *arguments, program=program, TMPDIR=str(short)) as process:
             process.stdout.readline()
             with socket.socket(socket.AF_UNIX) as sock:
-                listening = psutil.Process(process.pid).net_connections("unix")
-                sock.connect(next(each.laddr for each in listening if each.laddr))
+                sock.connect(str(next(short.glob("*/pool.sock"))))
                 sock.sendall(messages.pack(messages.Order(1, 0, drained=True, force=False)))
                 assert process.wait(60) == 1
 
