@@ -1,9 +1,13 @@
 #!/bin/bash
 # Serves pool.toml beside train.py, which calls Pool.connect. Submit it from their folder.
+# The trainer, its envs and all servers share what is asked for here, so fit it to their number.
 #SBATCH --nodes=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=32G
 #SBATCH --gpus=2
 #SBATCH --time=24:00:00
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -eu
 
 # Two jobs on one node must not find each other's pools.
@@ -20,9 +24,12 @@ export ENVPOOL_MGR_RUN_DIR="${TMPDIR:-/tmp}/envpool-mgr-job-$SLURM_JOB_ID"
 ) &
 server=$!
 trap 'kill "$server" || true; wait; rm -rf "$ENVPOOL_MGR_RUN_DIR"' EXIT
+# Slurm stops a job with SIGTERM to every process. This lets the trainer save before the script ends.
+trap 'exit 143' TERM
 
 for _ in $(seq 60); do
     envpool-mgr status > /dev/null 2>&1 && break
     sleep 1
 done
-python train.py
+# Unbuffered, or the trainer's last lines would be lost when the job is stopped.
+python -u train.py

@@ -19,7 +19,7 @@ from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._backends.process import Process
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
-from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pool.pool import Pool
 from envpool_mgr._references import resolve
@@ -152,11 +152,6 @@ def gateway(
             fault_on=rule,
         ) as served,
     ):
-
-        def check() -> None:
-            if ended := pool.status().ended:
-                raise PoolUnavailable(ended)
-
         if metrics_port is not None:
             print(f"Metrics at {pool.serve_metrics(metrics_port, host=host)}")
-        wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", check)
+        wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", [pool])

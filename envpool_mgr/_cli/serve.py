@@ -13,7 +13,7 @@ from envpool_mgr._cli.choosing import served_names
 from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._config import PoolConfig, read_pools
-from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.incidents import FILE_NAME
 from envpool_mgr._pool import registry
 from envpool_mgr._pool.pool import Pool
@@ -31,13 +31,7 @@ def serve(file: Annotated[Path, typer.Argument(help="The pools.")] = Path("pool.
         raise ConfigError(f"Pool {min(taken)!r} is running already: see `envpool-mgr status`.")
     with contextlib.ExitStack() as stack:
         started = [_start(config, stack) for config in configs]
-
-        def check() -> None:
-            # One that has given up has said so, and is no reason to end the others.
-            if all(endings := [pool.status().ended for pool, _ in started]):
-                raise PoolUnavailable(endings[0] or "")
-
-        wait_for_signal("\n".join(text for _, text in started), check)
+        wait_for_signal("\n".join(text for _, text in started), [pool for pool, _ in started])
 
 
 def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:

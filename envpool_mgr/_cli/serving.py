@@ -4,9 +4,11 @@ import logging
 import resource
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from envpool_mgr._cli.text import harmless
+from envpool_mgr._errors import PoolUnavailable
+from envpool_mgr._pool.pool import Pool, owner_of
 
 
 def ending_signals() -> list[signal.Signals]:
@@ -14,16 +16,27 @@ def ending_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
-def wait_for_signal(announcement: str, check: Callable[[], None] = lambda: None) -> None:
-    """Prints `announcement`, and blocks until a signal to end, or until `check` raises."""
+def wait_for_signal(announcement: str, pools: Sequence[Pool] = ()) -> None:
+    """Prints `announcement`, and blocks until a signal to end.
+
+    Raises `PoolUnavailable` if one of our `pools` has failed, or if all have given up.
+    """
     received: list[int] = []
+
+    def on_signal(number: int, _: object) -> None:
+        received.append(number)
+        for pool in pools:
+            owner_of(pool).expect_stop()
+
     for number in ending_signals():
-        signal.signal(number, lambda number, _: received.append(number))
+        signal.signal(number, on_signal)
     print(harmless(announcement), flush=True)
     # Python runs handlers in this thread, but the kernel may hand the signal to another.
     while not received:
         time.sleep(0.1)
-        check()
+        # One that has given up has said so, and is no reason to end the others.
+        if pools and all(endings := [pool.status().ended for pool in pools]):
+            raise PoolUnavailable(endings[0] or "")
     logging.getLogger("envpool_mgr").info("Stopping on %s.", signal.Signals(received[0]).name)
 
 

@@ -79,6 +79,10 @@ class Owner:
         self._thread = threading.Thread(target=self._run, name="envpool-runtime", daemon=True)
         self._thread.start()
 
+    def expect_stop(self) -> None:
+        """Journals no failure from a moment ago onwards. A signal handler may call it."""
+        call_from_thread(self.loop, self.runtime.recorder.expect_stop)
+
     def close(self) -> None:
         self._is_closing = True
         call_from_thread(self.loop, lambda: self.runtime.close(self.loop.stop))
@@ -101,6 +105,7 @@ class Owner:
             self._listener.close()
             for connection in self._connections:
                 connection.sock.close()
+            self.runtime.recorder.flush()
             self.runtime.instances.stop_leftovers()
             shutil.rmtree(self._folder, ignore_errors=True)
             self._log_dir.close()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 
 from envpool_mgr._core.commands import PLANNED, NoteRestart
 from envpool_mgr._core.rules import Rules
@@ -16,9 +18,24 @@ from envpool_mgr._pool.instances import Life
 
 logger = logging.getLogger("envpool_mgr.pool")
 
+# A scheduler stops a job with a signal to each process, and a server may die of its own a moment
+# before the owner gets one. So an incident waits this long before it is journalled.
+_HOLD_SECONDS = 0.5
+
 
 class Recorder:
-    def __init__(self, rules: Rules, log_dir: LogDir, lives: Mapping[int, Life]) -> None:
+    """All of it runs on the runtime's loop."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        rules: Rules,
+        log_dir: LogDir,
+        lives: Mapping[int, Life],
+    ) -> None:
+        self._loop = loop
+        self._held: deque[tuple[Incident, Path | None, bytes | None]] = deque()
+        self._is_stopping = False
         self._rules = rules
         self._log_dir = log_dir
         self._lives = lives
@@ -29,8 +46,16 @@ class Recorder:
         self.recent: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
         self.latest: dict[int | None, tuple[float, str]] = {}
 
+    def expect_stop(self) -> None:
+        """The owner has been told to stop. What ends with it has not failed."""
+        self._is_stopping = True
+
+    def flush(self) -> None:
+        while self._held:
+            self._write_oldest()
+
     def restarting(self, note: NoteRestart) -> None:
-        if note.reason == "used":  # the normal end of a single-use instance
+        if self._is_stopping or note.reason == "used":  # the normal end of a single-use instance
             return
         name = self._rules.name
         # Each failure gets one warning, and a holder that met this one has given it.
@@ -68,4 +93,10 @@ class Recorder:
         self.recent.append(incident)
         if incident.kind not in PLANNED:
             self.latest[incident.slot] = incident.time, f"{incident.kind}: {incident.detail}"
-        self._log_dir.record(incident, tail_from=log_path, episode=episode)
+        self._held.append((incident, log_path, episode))
+        self._loop.call_later(_HOLD_SECONDS, self._write_oldest)
+
+    def _write_oldest(self) -> None:
+        incident, log_path, episode = self._held.popleft()
+        if not self._is_stopping or incident.kind in PLANNED:
+            self._log_dir.record(incident, tail_from=log_path, episode=episode)

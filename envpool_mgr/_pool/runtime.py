@@ -89,7 +89,7 @@ class Runtime:
         self._acquire_durations = Histogram()
         self._recovery_durations = Histogram()
         self._notes = Notes()
-        self._recorder = Recorder(rules, log_dir, self.instances.lives)
+        self.recorder = Recorder(loop, rules, log_dir, self.instances.lives)
         self._on_stopped: Callable[[], None] | None = None
         self.finished = threading.Event()
 
@@ -158,7 +158,7 @@ class Runtime:
                 self._holders[holder].in_flight = in_flight
                 self._counts.add(counts)
             case messages.Record(_, incident, episode):
-                self._recorder.record(incident, episode)
+                self.recorder.record(incident, episode)
             case messages.Hello(_, pid, node):
                 self._holders[holder].pid, self._holders[holder].node = pid, node
                 if self._held.is_held or self._updater.record.latest:
@@ -178,7 +178,7 @@ class Runtime:
             ),
             page=(self._notes.read(messages.PAGE_NOTE) or b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
-            incidents=tuple(self._recorder.recent) if history else (),
+            incidents=tuple(self.recorder.recent) if history else (),
             update=self._updater.record.latest,
             waiters=len(self._machine.ledger.waiters),
             counts=self._counts,
@@ -215,7 +215,7 @@ class Runtime:
             node=running.node if running else None,
             machine=running.machine if running else None,
             log_path=str(instance.log_path) if instance and instance.log_path else None,
-            last_incident=self._recorder.latest.get(index),
+            last_incident=self.recorder.latest.get(index),
             history=history,
         )
 
@@ -226,7 +226,7 @@ class Runtime:
             for holder in self._holders:
                 self._send(holder, self._held)
         if isinstance(event, events.Succeeded):
-            self._recorder.record_if_stopped(event.slot)  # before a new start replaces its life
+            self.recorder.record_if_stopped(event.slot)  # before a new start replaces its life
         for command in work:
             self._run(command, event)
         due = self._machine.next_due()
@@ -276,7 +276,7 @@ class Runtime:
             case commands.Overdue(ticket):
                 self._send(ticket.holder, messages.Overdue(ticket.number))
             case commands.NoteRestart():
-                self._recorder.restarting(command)
+                self.recorder.restarting(command)
             case commands.NoteRecovery(seconds):
                 self._recovery_durations.observe(seconds)
             case commands.Announce(level, text):

@@ -9,6 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from envpool_mgr import read_incidents
 from envpool_mgr._cli import app
 from tests.support import cli, cli_process, freeze, services, stub, until
 from tests.support.pages import fetch
@@ -45,7 +46,7 @@ def test_escape_codes_and_markup_from_a_server_stay_text(make_pool, tmp_path):
     pool, nasty = make_pool(), "\x1b[2J[red]\u202e"
     pool.publish()
     pool.lease().fail(nasty, restart=True)
-    until(lambda: pool.status().slots[0].generation == 2)
+    until(lambda: pool.status().slots[0].generation == 2 and read_incidents(pool.log_dir))
     for command in ("status", "incidents", "incidents --show 1"):
         assert r"\x1b[2J[red]\u202e" in cli(tmp_path, *command.split())
 

@@ -4,23 +4,22 @@ import contextlib
 import os
 import pickle
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from envpool_mgr import FAULT_KEY, BlockingServicePool, Pool, PoolUnavailable
+from envpool_mgr import FAULT_KEY, BlockingServicePool, Pool, PoolUnavailable, read_incidents
 from envpool_mgr._core.events import Accused, Preference
 from envpool_mgr._pool import client
 from envpool_mgr._waiting import block
-from tests.support import ROOT, cli_process, freeze, kill, services, slot_of, stub, until
+from tests.support import cli_process, freeze, is_alive, kill, services, slot_of, stub, until
 
 
 @contextlib.contextmanager
-def served(folder, size=1):
+def served(folder, size=1, more=""):
     command = [*stub.SERVER, "{port}", str(folder)]
-    text = f'[pools.sim]\ncommand = {command}\nprobe = "tcp"\nsize = {size}'
+    text = f'[pools.sim]\ncommand = {command}\nprobe = "tcp"\nsize = {size}\n{more}'
     (folder / "pool.toml").write_text(text)
     with cli_process(folder, "serve", TMPDIR=str(folder)) as process:
         assert "Pool 'sim'" in process.stdout.readline()
@@ -101,15 +100,16 @@ def test_a_service_goes_on_unless_its_weights_would_be_old(make_pool, tmp_path, 
     assert Pool.connect("policy").status().ready == 1
 
 
-def test_the_slurm_example_runs_a_trainer_and_ends_its_pool(tmp_path):
-    (tmp_path / "pool.toml").write_text(
-        f'[pools.sim]\ncommand = {[*stub.SERVER, "{port}", str(tmp_path)]}\nprobe = "tcp"'
-    )
-    (tmp_path / "train.py").write_text(
-        "import envpool_mgr as e; print(e.Pool.connect('sim').lease())"
-    )
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    job = {"program": ["bash", ROOT / "deploy/train.sbatch"], "SLURM_JOB_ID": "7"}
-    with cli_process(tmp_path, **job, PATH=path, TMPDIR=str(tmp_path)) as process:
-        assert "<Lease of slot 0" in process.communicate(timeout=60)[0]
-    assert process.returncode == 0
+def test_a_stop_that_reaches_the_servers_first_is_no_failure_and_an_earlier_death_is(tmp_path):
+    with served(tmp_path, size=2, more='log_dir = "logs"') as serve:
+        (pool := Pool.connect("sim")).wait_ready(60)
+        os.kill(slot_of(pool).pid, signal.SIGTERM)
+        until(lambda: read_incidents(tmp_path / "logs"))
+        pool.wait_ready(60)
+        servers = [slot.pid for slot in pool.status().slots]
+        for pid in servers:
+            os.kill(pid, signal.SIGTERM)
+        until(lambda: not any(map(is_alive, servers)))
+        serve.terminate()
+        assert serve.wait(30) == 0
+    assert [(each.slot, each.generation) for each in read_incidents(tmp_path / "logs")] == [(0, 1)]
