@@ -2,7 +2,8 @@
 
 It adopts the command's orphans, so not even a grandchild in a new session gets away. It also
 copies the command's output to a bounded log, which keeps a flood away from the owner. Last of all
-it runs the `stop` command, and removes the temporary folder and the shared memory.
+it runs the `stop` command, and removes the temporary folder and the shared memory. When memory
+runs out, the command is killed before its owner, and the keeper says so.
 
 It runs as a script with no site packages, so it imports only the standard library.
 """
@@ -18,10 +19,11 @@ import sys
 import time
 
 if __package__:
-    from envpool_mgr._backends import leftovers
+    from envpool_mgr._backends import leftovers, out_of_memory
 else:
     sys.path.append(os.path.dirname(__file__))
     import leftovers  # type: ignore[import-not-found,no-redef]
+    import out_of_memory  # type: ignore[import-not-found,no-redef]
 
 TAIL_BYTES = 2000
 # A `stop` command that fails is tried again for so long, with pauses that double up to the second.
@@ -132,6 +134,7 @@ def _spawn(
         try:
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            out_of_memory.go_first()
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             if output is not None:
@@ -153,11 +156,17 @@ def _end_orphans() -> None:
     # Only direct children are signalled: until we reap them, their ids cannot be reused.
     try:
         while True:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for child, parent in leftovers.parents().items():
-                    if parent == os.getpid():
-                        _signal(child, signal.SIGKILL)
-                time.sleep(0.002)
+            if os.waitpid(-1, os.WNOHANG)[0] != 0:
+                continue
+            children = {pid for pid, parent in leftovers.parents().items() if parent == os.getpid()}
+            staying = set(filter(leftovers.must_stay, children))
+            for child in staying:
+                out_of_memory.rank_with_us(child)
+            if staying and staying == children:
+                return
+            for child in children - staying:
+                _signal(child, signal.SIGKILL)
+            time.sleep(0.002)
     except ChildProcessError:
         return
 
@@ -178,6 +187,7 @@ def _watch(
     pid: int,
     output: _Output | None,
     memory: leftovers.SharedMemory,
+    kills: out_of_memory.Kills,
 ) -> None:
     """Returns when the command has ended, or must be killed."""
     poller = select.poll()
@@ -190,6 +200,7 @@ def _watch(
             return
         if time.monotonic() >= look_at:
             memory.look()
+            kills.look()
             look_at = time.monotonic() + _LOOK_SECONDS
         for fd, _ in poller.poll(min(left, _LOOK_SECONDS) * 1000):
             if fd == wake:
@@ -260,14 +271,17 @@ def main(control: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     output = _Output(control, *log) if log else None
-    memory = leftovers.SharedMemory()
+    memory, kills = leftovers.SharedMemory(), out_of_memory.Kills()
+    lacked_memory = False
     pid = _spawn(argv, env, cwd, output, folder)
     try:
         for fd in passed_fds:
             os.close(fd)
         _tell(control, "started", pid)
-        _watch(control, wake, owner, pid, output, memory)
-        if not _has_ended(pid):
+        _watch(control, wake, owner, pid, output, memory, kills)
+        if _has_ended(pid):
+            lacked_memory = kills.are_recent()
+        else:
             _signal(-pid, signal.SIGSTOP)  # or it could make shared memory that the look misses
             memory.look()
     finally:
@@ -276,7 +290,7 @@ def main(control: int) -> None:
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if output is not None:
             output.drain()
-        _tell(control, "exited", code, output.tail if output else b"")
+        _tell(control, "exited", code, output.tail if output else b"", lacked_memory and code != 0)
         _end_orphans()
         if stop is not None:
             _stop(control, stop, env, cwd, output)

@@ -7,6 +7,8 @@ import os
 _SHARED = "/dev/shm"
 # New memory is mapped a moment after it has got its name.
 _LOOKS_AT_A_NAME = 2
+# A user's first podman command makes a process and some memory that all later ones need.
+_PODMANS_PROCESS, _PODMANS_MEMORY = b"_PODMAN_PAUSE=1", "libpod_"
 
 
 def parents() -> dict[int, int]:
@@ -20,6 +22,15 @@ def parents() -> dict[int, int]:
         except (OSError, IndexError):
             continue
     return found
+
+
+def must_stay(pid: int) -> bool:
+    """Whether the process serves its whole user, although a command of ours has started it."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as environ:
+            return _PODMANS_PROCESS in environ.read().split(b"\0")
+    except OSError:
+        return False
 
 
 def remove_folder(path: str) -> None:
@@ -69,7 +80,7 @@ class SharedMemory:
 def _named() -> dict[int, str]:
     try:
         with os.scandir(_SHARED) as entries:
-            return {entry.inode(): entry.path for entry in entries}
+            return {e.inode(): e.path for e in entries if not e.name.startswith(_PODMANS_MEMORY)}
     except OSError:
         return {}
 

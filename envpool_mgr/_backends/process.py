@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from envpool_mgr._backends import keeper
+from envpool_mgr._backends import keeper, leftovers
 from envpool_mgr._forks import no_forks, private_pair
 from envpool_mgr._waiting import Signal, block, sleep
 
@@ -36,6 +36,8 @@ class Exit:
     log_tail: str = ""
     # Words for an end that the code does not explain, as "was lost with its node".
     cause: str | None = None
+    # It failed just as Linux killed a process of the job for lack of memory.
+    out_of_memory: bool = False
 
     @property
     def signal(self) -> str | None:
@@ -48,7 +50,7 @@ class Exit:
 
     def __str__(self) -> str:
         own = f"was killed by {self.signal}" if self.signal else f"exited with code {self.code}"
-        return self.cause or own
+        return self.cause or (f"{own} when memory ran out" if self.out_of_memory else own)
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,8 @@ class Process:
                     self._started.set()
                 case ("log_error", text) if self._log is not None:
                     self._log.on_error(text)
-                case ("exited", code, tail):
-                    self._report(Exit(code, last_lines(tail)))
+                case ("exited", code, tail, out_of_memory):
+                    self._report(Exit(code, last_lines(tail), out_of_memory=out_of_memory))
                 case ("stopped", 0, _):
                     self.stop_failure = None
                 case ("stopped", code, tail):
@@ -212,7 +214,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
         root = psutil.Process(pid)
         parent = root.parent()
         if parent is not None and keeper.__file__ in parent.cmdline():
-            return parent.children(recursive=True)
+            return [p for p in parent.children(recursive=True) if not leftovers.must_stay(p.pid)]
         return [root, *root.children(recursive=True)]
     except _UNKNOWABLE:
         return []
