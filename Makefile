@@ -16,6 +16,8 @@ CLASSIC := $(VENV)/classic-verifiers
 # OpenEnv's pins clash with verifiers'. Of SkyRL, only the generator can run without a GPU.
 OPENENV := $(VENV)/openenv
 SKYRL := $(VENV)/skyrl
+# Debian has none. Without micromamba to get it, its test skips.
+APPTAINER := $(VENV)/apptainer
 # The peers of the benchmarks.
 PUFFER := $(VENV)/puffer
 ROUTER := $(VENV)/router/bin/vllm-router
@@ -48,6 +50,7 @@ test:
 # Whole training runs for which CI has no room.
 test-long: $(VENV)/.dev
 	tests/install-system-packages long
+	-test -d $(APPTAINER) || micromamba create -y -q -p $(abspath $(APPTAINER)) -c conda-forge apptainer
 	$(BIN)/python $(PYTEST) -m long
 
 system-packages:

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from envpool_mgr._backends.fault_rules import is_connection_error
+from envpool_mgr._backends.gpus import visible as visible_gpus
 from envpool_mgr._backends.listening import CHALLENGE, TOKEN_VARIABLE, is_authorized, required_token
+from envpool_mgr._backends.loopback import confine_own
 from envpool_mgr._backends.ports import is_listening
 from envpool_mgr._backends.process import Log, this_machine
 from envpool_mgr._config import read_pool
@@ -40,6 +42,7 @@ __all__ = [
     "StickyServer",
     "check_machine",
     "check_reach",
+    "confine_own",
     "count",
     "describe_error",
     "info_of",
@@ -53,6 +56,7 @@ __all__ = [
     "resolve",
     "seconds",
     "this_machine",
+    "visible_gpus",
 ]
 
 

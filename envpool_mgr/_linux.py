@@ -9,8 +9,8 @@ import os
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
-# It has this number on x86, Arm, POWER and RISC-V alike. glibc has no function for it before 2.36.
-_SYS_PIDFD_OPEN = 434
+# They have these numbers on x86, Arm, POWER and RISC-V alike. glibc has no functions before 2.36.
+_SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
 
 
 def memfd_create(name: str) -> int:
@@ -21,6 +21,11 @@ def memfd_create(name: str) -> int:
 def pidfd_open(pid: int) -> int:
     """Opens a file that stands for the process, and is readable once that has ended."""
     return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_getfd(pidfd: int, descriptor: int) -> int:
+    """Copies a descriptor of a process that this one may trace. No Python has this call."""
+    return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_GETFD, pidfd, descriptor, 0))))
 
 
 def _checked(result: int) -> int:

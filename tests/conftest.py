@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from envpool_mgr import Pool, ResilientEnv
 from tests.support import ROOT, still_running, stub, until
-from tests.support.engine import Daemon
+from tests.support.engine import rootless_podman
 
 # Some tests use gRPC in this process and others fork it. Its fork handlers can abort the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -69,11 +69,11 @@ def no_process_left_behind(request):
 
 
 @pytest.fixture
-def engine(tmp_path_factory, monkeypatch):
-    """The stand-in container engine, whose `docker` is on the PATH. Ask for it before pools."""
-    with Daemon(tmp_path_factory.mktemp("engine")) as daemon:
-        monkeypatch.setenv("PATH", f"{daemon.bin}:{os.environ['PATH']}")
-        yield daemon
+def podman(monkeypatch):
+    """Rootless podman, on the PATH as `podman` and as `docker`. Ask for it before pools."""
+    with rootless_podman() as engine:
+        monkeypatch.setenv("PATH", f"{engine.bin}:{os.environ['PATH']}")
+        yield engine
 
 
 @pytest.fixture

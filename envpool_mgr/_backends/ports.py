@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import ipaddress
 import os
 import random
 import socket
+import struct
 from collections.abc import Collection
+from typing import NamedTuple
 
 from envpool_mgr._backends.process import process_tree
 from envpool_mgr._forks import private
@@ -56,19 +59,22 @@ class PortGroup:
             self._claims.pop().close()
 
 
-def listeners(ports: Collection[int]) -> dict[str, int]:
-    """The TCP sockets that listen on any of `ports`, as inode and port. Nothing connects."""
-    found = {}
+class Listener(NamedTuple):
+    port: int
+    inode: int
+    is_on_loopback: bool
+
+
+def listeners(ports: Collection[int]) -> list[Listener]:
+    """The TCP sockets that listen on any of `ports`. Nothing connects."""
+    found = []
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(FileNotFoundError), open(table) as rows:
-            next(rows)
-            for row in rows:
-                fields = row.split()
-                if fields[3] != _LISTEN:
-                    break  # the kernel lists listeners first
-                port = int(fields[1].rpartition(":")[2], 16)
-                if port in ports:
-                    found[fields[9]] = port
+            # Linux lists listeners first, but gVisor keeps no order.
+            for fields in (row.split() for row in rows if f" {_LISTEN} " in row):
+                address, _, port = fields[1].partition(":")
+                if fields[3] == _LISTEN and int(port, 16) in ports:
+                    found.append(Listener(int(port, 16), int(fields[9]), _is_loopback(address)))
     return found
 
 
@@ -77,23 +83,39 @@ def is_listening(port: int) -> bool:
     return bool(listeners([port]))
 
 
-def foreign_port(ports: Collection[int], pid: int) -> int | None:
-    """One of `ports` on which a process outside the tree of `pid` listens, if there is one."""
-    found = listeners(ports)
-    if not found:
-        return None
-    ours = set()
+def sockets_of(pid: int) -> dict[int, tuple[int, int]] | None:
+    """A process and its descriptor for each socket in the tree of `pid`, by inode.
+
+    None if a part of the tree runs as another user, so that we cannot tell.
+    """
+    held = {}
     for process in process_tree(pid):
         try:
             descriptors = os.listdir(f"/proc/{process.pid}/fd")
         except PermissionError:
-            return None  # it runs as another user, so we cannot tell
+            return None
         except OSError:
             continue
         for descriptor in descriptors:
             with contextlib.suppress(OSError):
-                ours.add(os.readlink(f"/proc/{process.pid}/fd/{descriptor}"))
-    strangers = [inode for inode in found if f"socket:[{inode}]" not in ours]
+                target = os.readlink(f"/proc/{process.pid}/fd/{descriptor}")
+                if target.startswith("socket:["):
+                    held[int(target[8:-1])] = process.pid, int(descriptor)
+    return held
+
+
+def foreign_port(found: Collection[Listener], pid: int) -> int | None:
+    """The port of one of these that a process outside the tree of `pid` holds, if there is one."""
+    if not found or (ours := sockets_of(pid)) is None:
+        return None
+    strangers = [listener for listener in found if listener.inode not in ours]
     # One of ours may have closed while we looked.
-    still_there = listeners(ports) if strangers else {}
-    return next((still_there[inode] for inode in strangers if inode in still_there), None)
+    still_there = listeners([listener.port for listener in strangers]) if strangers else []
+    return next((listener.port for listener in strangers if listener in still_there), None)
+
+
+def _is_loopback(digits: str) -> bool:
+    """/proc prints an address as 32-bit numbers, each in the machine's own byte order."""
+    numbers = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(numbers)}I", *numbers))
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -13,6 +13,7 @@ from envpool_mgr.testing import BackendContract, FaultInjector
 from envpool_mgr_adapters.sumo import SumoServer, connect, find_tool
 from examples.traffic_light import TrafficLight, write_scenario
 from tests.support import until_replaced
+from tests.support.network import HERE, two_machines
 from tests.support.stub import finish_episode
 
 if "not found" in subprocess.run(["ldd", find_tool()], capture_output=True, text=True).stdout:
@@ -80,6 +81,25 @@ def test_a_client_that_leaves_in_good_order_is_no_incident(pool, make_env, scena
 
 def test_a_frozen_idle_sumo_is_replaced(pool):
     assert until_replaced(pool, FaultInjector(pool).freeze().slot).restarts["unresponsive"] == 1
+
+
+WAITING = """
+import sys
+from envpool_mgr import Pool
+from envpool_mgr_adapters.sumo import SumoServer, connect
+
+with Pool(SumoServer(sys.argv[1:])) as pool, pool.lease(timeout=60) as lease:
+    print(lease.endpoint.port)
+    sys.stdin.read()
+    (sumo := connect(lease.endpoint)).simulationStep()
+    print(sumo.simulation.getTime())
+"""
+
+
+def test_another_machine_cannot_connect(scenario, tmp_path):
+    with two_machines() as (here, there), here.python(WAITING, *scenario, cwd=tmp_path) as owner:
+        assert not there.reaches(HERE, int(owner.stdout.readline()))
+        assert owner.communicate(timeout=60) == ("1.0\n", "")
 
 
 def test_wrong_arguments_are_explained(make_pool):

@@ -45,6 +45,42 @@ def test_gpus_are_dealt_out_in_turn(make_pool, monkeypatch):
     assert hidden == ["0", "1", "0"]
 
 
+@pytest.mark.parametrize(
+    ("job", "gpus", "dealt"),
+    [
+        ("4,5,6", 2, ["4", "5"]),
+        ("1, 0", 2, ["1", "0"]),
+        ("GPU-aa,MIG-bb", 2, ["GPU-aa", "MIG-bb"]),
+        ("4,5,6", [6, 4], ["6", "4"]),
+        ("GPU-aa,GPU-bb,GPU-cc", [1, 2], ["GPU-bb", "GPU-cc"]),
+    ],
+)
+def test_a_job_deals_out_its_own_gpus(make_pool, monkeypatch, job, gpus, dealt):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", job)
+    reports = launched_with(make_pool, size=2, gpus=gpus)
+    assert [env["CUDA_VISIBLE_DEVICES"] for *_, env in reports] == dealt
+
+
+@pytest.mark.parametrize(("job", "gpus"), [("4,5", 3), ("4,-1,5", 2), ("4,5", [7]), ("0", [0, 1])])
+def test_a_gpu_that_the_job_lacks_is_refused(monkeypatch, job, gpus):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", job)
+    with pytest.raises(ConfigError, match=f"^gpus is .* CUDA_VISIBLE_DEVICES is '{job}'"):
+        Command(["sim"], probe=TcpProbe(), gpus=gpus)
+
+
+def test_a_job_with_no_gpu_is_refused_only_where_the_server_starts(make_pool, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    backend = Command(["sim"], probe=TcpProbe(), gpus=1)
+    with pytest.raises(PoolUnavailable, match="this job has 0"):
+        make_pool(backend)
+
+
+def test_pytorchs_name_counts_among_the_visible_gpus(make_pool, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    reports = launched_with(make_pool, "{gpu}", "cuda:{gpu}", size=2, gpus=2)
+    assert [argv for _, argv, *_ in reports] == [["4", "cuda:0"], ["5", "cuda:1"]]
+
+
 def test_a_gpu_placeholder_leaves_every_device_visible(make_pool, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     [(_, argv, _, env)] = launched_with(make_pool, "cuda:{gpu}", gpus=[3])

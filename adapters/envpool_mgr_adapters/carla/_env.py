@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr._for_adapters import is_connection_error
+from envpool_mgr._for_adapters import confine_own, is_connection_error
 from envpool_mgr.extend import current_deadlines
 from envpool_mgr_adapters.carla._client import connect, load_carla, traffic_manager_port
 from envpool_mgr_adapters.carla._sensors import Mounted, Sensor
@@ -103,6 +103,7 @@ class CarlaEnv(gym.Env[Any, Any], abc.ABC):
         if traffic:
             port = traffic_manager_port(self._endpoint)
             self.traffic_manager = self.client.get_trafficmanager(port)
+            confine_own(port)  # it takes orders on every interface, and only this env has any
             self.traffic_manager.set_synchronous_mode(True)
 
     @abc.abstractmethod

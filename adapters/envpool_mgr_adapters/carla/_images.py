@@ -14,7 +14,6 @@ SCRIPTS = ("CarlaUE4.sh", "CarlaUnreal.sh")
 # Where the official images have CARLA. Apptainer ignores an image's working folder.
 _FOLDERS = ("/workspace", "/home/carla", ".")
 _NAME = "envpool-carla-{port}"
-DOCKER_STOP = ["docker", "rm", "--force", _NAME]
 
 
 def engine_for(image: str, engine: str | None) -> str:

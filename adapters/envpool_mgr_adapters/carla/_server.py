@@ -10,12 +10,15 @@ from types import MappingProxyType
 from typing import Any
 
 from envpool_mgr import Command, ConfigError
+from envpool_mgr._for_adapters import visible_gpus
 from envpool_mgr_adapters.carla import _images
 from envpool_mgr_adapters.carla._client import PORTS
 from envpool_mgr_adapters.carla._probe import CarlaProbe
 from envpool_mgr_adapters.carla._versions import check_versions, installed_client, release_of
 
 logger = logging.getLogger("envpool_mgr.carla")
+
+_NVIDIA = Path("/proc/driver/nvidia/gpus")
 
 
 class CarlaServer(Command):
@@ -27,8 +30,8 @@ class CarlaServer(Command):
         image: A Docker image, or an Apptainer one, to run CARLA from.
         engine: `"docker"` or `"apptainer"`. By default the second for a `.sif` file.
         engine_args: Further arguments of `docker run` or `apptainer exec`.
-        gpus: Device numbers, or how many, dealt out over the slots. By default those in
-            `CUDA_VISIBLE_DEVICES`, or else all of NVIDIA's.
+        gpus: How many of this job's devices, or which, are dealt out over the slots. By default
+            all of them. Without Docker, a list holds Vulkan's numbers.
         quality: `"Low"` or `"Epic"`. By default CARLA's own: Low is reported to crash off screen.
         args: Further arguments of the server.
         check_version: Refuse a server of another release than the installed `carla` package.
@@ -87,8 +90,14 @@ class CarlaServer(Command):
         if isinstance(engine_args, str):
             raise ConfigError("engine_args must be a list.")
 
-        if gpus is None and (gpus := _visible_gpus()) and engine != "docker":
-            _warn_of_numbering(gpus)
+        self._takes_vulkans_numbers = engine != "docker"
+        if gpus is None:
+            own = visible_gpus()
+            gpus = len(_cards() if own is None else own) or None
+            if own == [] and engine == "docker":
+                gpus = 1  # which fails the start, where --gpus=all would take other jobs' cards
+        if isinstance(gpus, int) and self._takes_vulkans_numbers:
+            _warn_of_numbering()
         argv = ["-carla-rpc-port={port}", "-nosound"]
         if quality is not None:
             argv.append(f"-quality-level={quality}")
@@ -103,19 +112,26 @@ class CarlaServer(Command):
         if image is None:
             program = [str(script)]
         elif engine == "docker":
-            before, usual["stop"] = _images.docker(bool(gpus), env or ()), _images.DOCKER_STOP
+            before = _images.docker(bool(gpus), env or ())
             program = [*before, *engine_args, image, *_images.launcher(path)]
         else:
             program = [*_images.apptainer(), *engine_args, image, *_images.launcher(path)]
         super().__init__([*program, *argv, *args], gpus=gpus, env=env, **{**usual, **options})
 
+    def _devices(self) -> list[str]:
+        if not self._takes_vulkans_numbers:
+            return super()._devices()
+        if isinstance(self._gpus, list):
+            return self._gpus
+        return [_number_of(device) for device in super()._devices()]
 
-def _warn_of_numbering(gpus: Sequence[int | str]) -> None:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
+
+def _warn_of_numbering() -> None:
+    if own := visible_gpus():
         logger.warning(
             "CARLA takes Vulkan's numbers for GPUs, and is given %s from CUDA_VISIBLE_DEVICES. "
             "Those may be other cards: compare with `vulkaninfo --summary`, and set gpus.",
-            ", ".join(map(str, gpus)),
+            ", ".join(map(_number_of, own)),
         )
 
 
@@ -145,9 +161,18 @@ def _packaged_version(root: Path) -> str | None:
     return clients[0].name if clients else None
 
 
-def _visible_gpus() -> list[str] | None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        found = len(list(Path("/proc/driver/nvidia/gpus").glob("*")))
-        return [str(device) for device in range(found)] or None
-    return [device.strip() for device in visible.split(",") if device.strip().isdigit()] or None
+def _number_of(device: str) -> str:
+    """Vulkan takes no UUID, so that becomes the card's place on the PCI bus."""
+    if device.isdecimal():
+        return device
+    for number, card in enumerate(_cards()):
+        if device in card.read_text():
+            return str(number)
+    raise ConfigError(
+        f"CARLA takes Vulkan's number for a GPU, and that of {device} is not known. Set gpus to a "
+        "list of this job's numbers in `vulkaninfo --summary`."
+    )
+
+
+def _cards() -> list[Path]:
+    return sorted(_NVIDIA.glob("*/information"))

@@ -49,8 +49,6 @@ class SumoProbe(Probe):
 class SumoServer(Command):
     """Runs `sumo ARGS --remote-port PORT` in each slot, and a new one after each lease.
 
-    SUMO itself listens on every interface, with no authentication, until its client connects.
-
     Args:
         args: SUMO's arguments, such as `["-c", "city.sumocfg"]`.
         binary: The program. By default `find_tool("sumo")`.

@@ -1,29 +1,39 @@
-"""CARLA from an image, on the stand-in engine, and the command that checks a real CARLA."""
+"""The stand-in CARLA in real containers, and the command that checks a real CARLA.
 
+Podman plays Docker, under its name. It takes `--gpus`, and does nothing with it.
+"""
+
+import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-from envpool_mgr import ConfigError
+from envpool_mgr import ConfigError, PoolUnavailable
 from envpool_mgr_adapters.carla import CarlaServer, standin
 from tests.adapters.carla.conftest import standin_only
 from tests.adapters.carla.envs import Driving
-from tests.support import cli, kill, slot_of
+from tests.support import cli, kill
+from tests.support.engine import IMAGE, MOUNTS, empty_root, ordinary_user
 
 pytestmark = standin_only
 CHECK = [sys.executable, "-m", "envpool_mgr_adapters.carla"]
 
 
-def test_each_container_has_its_ports_and_its_gpu_and_is_removed(engine, root, make_pool, make_env):
-    engine.images["carlasim/carla:0.9.16"] = root
-    backend = CarlaServer(image="carlasim/carla:0.9.16", gpus=[2, 5], env={"MODE": "x"})
-    pool = make_pool(backend, size=2)
-    for run, slot, gpu in zip(engine.runs, pool.status().slots, (2, 5), strict=True):
-        assert (run.gpus, run.network, run.rm) == (f"device={gpu}", "host", True)
-        assert run.env == ["NVIDIA_DRIVER_CAPABILITIES=all", "MODE"]
-        assert f"-carla-rpc-port={slot.endpoint.port}" in run.command
-        assert not any("graphicsadapter" in word for word in run.command)
+def test_each_container_has_its_ports_and_the_jobs_gpu_and_is_removed(
+    podman, root, make_pool, make_env, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aa,GPU-bb")
+    mount = f"--volume={standin.install(podman.home / 'carla')}:/workspace"
+    env = {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    pool = make_pool(CarlaServer(image=IMAGE, engine_args=[mount], env=env, cwd="/"), size=2)
+    for slot, gpu in zip(pool.status().slots, ("GPU-aa", "GPU-bb"), strict=True):
+        config = json.loads(podman("inspect", f"envpool-carla-{slot.endpoint.port}"))[0]["Config"]
+        assert f"--gpus=device={gpu}" in config["CreateCommand"]
+        assert f"PYTHONPATH={env['PYTHONPATH']}" in config["Env"]
+        assert not any("graphicsadapter" in word for word in config["Cmd"])
     env = make_env(Driving, pool=pool)
     env.reset()
     kill(next(slot.pid for slot in pool.status().slots if slot.holders))
@@ -31,25 +41,60 @@ def test_each_container_has_its_ports_and_its_gpu_and_is_removed(engine, root, m
     assert not env.step(0)[3]
     env.close()
     pool.close()
-    assert not engine.containers
+    assert (podman.containers(), podman.volumes()) == ([], [])
 
 
-def test_apptainer_runs_the_script_in_the_image(make_pool, tmp_path, monkeypatch):
-    """The stand-in for `apptainer` notes its words, and runs what follows the image."""
-    (program := tmp_path / "apptainer").write_text(
-        f'#!/bin/sh\necho "$@" > {tmp_path}/words\nshift 4\n"$@"\n'
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    inside = standin.install(tmp_path / "it's $HOME")
-    pool = make_pool(CarlaServer(inside, image="carla.sif", gpus=[1], allow_root=True))
-    words = (tmp_path / "words").read_text().split()
-    assert words[:4] == ["exec", "--nv", "--writable-tmpfs", "carla.sif"]
-    assert {"-graphicsadapter=1", f"-carla-rpc-port={slot_of(pool).endpoint.port}"} <= set(words)
+APPTAINER = """
+import sys, psutil
+from envpool_mgr import Pool, ResilientEnv
+from envpool_mgr.testing import FaultInjector
+from envpool_mgr_adapters.carla import CarlaServer
+from tests.adapters.carla.envs import Driving
+from tests.support import still_running
+
+image, inside, *binds = sys.argv[1:]
+with Pool(CarlaServer(inside, image=image, engine_args=binds, gpus=[1])) as pool:
+    with ResilientEnv(Driving, pool=pool, step_timeout=3) as env:
+        for fault in ("kill", "freeze"):
+            env.reset()
+            tree = psutil.Process(pool.status().slots[0].pid).parent().children(recursive=True)
+            assert any("-graphicsadapter=1" in process.cmdline() for process in tree)
+            FaultInjector(pool).inject(fault)
+            assert env.step(0)[3]
+            env.reset()
+            assert not env.step(0)[3] and not still_running(tree)
+"""
 
 
-def test_a_wrong_image_or_engine_gets_a_plain_message(engine, root, monkeypatch):
-    monkeypatch.setenv("PATH", str(engine.bin))
+@pytest.mark.long
+def test_apptainer_runs_the_script_in_the_image_through_a_kill_and_a_freeze(root):
+    path = f"{os.environ['PATH']}:{sys.prefix}/apptainer/bin"
+    if not shutil.which("apptainer", path=path):
+        pytest.skip("it needs Apptainer, which `make test-long` gets if there is a micromamba")
+    with ordinary_user() as (home, user):
+        image = empty_root(home / "carla.sif")  # a folder, since few may mount a file
+        standin.install(image / "opt/it's $HOME")
+        for mount in MOUNTS:
+            (image / Path(mount).relative_to("/")).mkdir(parents=True, exist_ok=True)
+        binds = [f"--bind={mount}" for mount in MOUNTS]
+        python = [*user, sys.executable]
+        cli(home, "-c", APPTAINER, image, "/opt/it's $HOME", *binds, program=python, PATH=path)
+
+
+@pytest.fixture
+def only_docker(tmp_path, monkeypatch):
+    """A `docker` on the PATH, which is never run."""
+    (tmp_path / "docker").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def test_a_job_with_no_gpu_does_not_get_all_of_them(only_docker, make_pool, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(PoolUnavailable, match="this job has 0"):
+        make_pool(CarlaServer(image="carla"))
+
+
+def test_a_wrong_image_or_engine_gets_a_plain_message(only_docker, root):
     CarlaServer(image="127.0.0.1:5000/carla")
     for options, text in (
         ({"image": "carlasim/carla:0.9.13"}, "version 0.9.13"),

@@ -19,6 +19,7 @@ from envpool_mgr_adapters.carla._versions import check_versions
 from tests.adapters.carla.conftest import BOOT, standin_only
 from tests.adapters.carla.envs import SENSORS, Driving, inside
 from tests.support import is_alive, output_of, slot_of, until
+from tests.support.network import HERE, two_machines
 
 STANDIN = [sys.executable, "-m", "envpool_mgr_adapters.carla.standin", "--port", "{port}"]
 
@@ -54,6 +55,28 @@ def test_nothing_is_left_of_a_script_that_does_not_exec(make_pool, make_env, bac
     assert not any(map(is_listening, ports))
 
 
+DRIVING = """
+import sys
+from envpool_mgr import Pool, ResilientEnv
+from envpool_mgr_adapters.carla import CarlaServer
+from tests.adapters.carla.envs import Driving
+
+with Pool(CarlaServer(sys.argv[1], allow_root=True)) as pool:
+    with ResilientEnv(lambda at: Driving(at, traffic=1), pool=pool, warm_spares=0) as env:
+        env.reset()
+        print(pool.status().slots[0].endpoint.ports[3])
+        sys.stdin.read()
+        print(env.step(0)[3])
+"""
+
+
+@standin_only
+def test_another_machine_cannot_reach_the_traffic_manager(root, tmp_path):
+    with two_machines() as (here, there), here.python(DRIVING, root, cwd=tmp_path) as owner:
+        assert not there.reaches(HERE, int(owner.stdout.readline()))
+        assert owner.communicate(timeout=60)[0] == "False\n"
+
+
 def echoing_root(folder, script="CarlaUE4.sh", release=None):
     """A CARLA folder whose script prints its arguments, and then waits."""
     (folder / script).write_text('#!/bin/sh\necho "DISPLAY=$DISPLAY $@ ."\nsleep 600\n')
@@ -85,6 +108,21 @@ def test_it_launches_off_screen_and_shares_out_gpus(
         assert wanted | {"-RenderOffScreen", "-nosound"} <= set(flags_of(pool, slot))
     assert not any("quality" in flag for flag in flags_of(pool, 0))
     assert "Vulkan's numbers for GPUs, and is given 2, 5" in caplog.text
+
+
+def test_a_uuid_becomes_a_number_and_a_list_stays_as_given(make_pool, tmp_path, monkeypatch):
+    """The folder is a stand-in for what NVIDIA's driver shows in /proc."""
+    monkeypatch.setattr("envpool_mgr_adapters.carla._server._NVIDIA", tmp_path / "gpus")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aa")
+    root, options = echoing_root(tmp_path), {"allow_root": True, "probe": lambda at: True}
+    with pytest.raises(ConfigError, match="that of GPU-aa is not known"):
+        CarlaServer(root, **options)
+    for bus, uuid in (("0000:17:00.0", "GPU-bb"), ("0000:65:00.0", "GPU-aa")):
+        (tmp_path / "gpus" / bus).mkdir(parents=True)
+        (tmp_path / "gpus" / bus / "information").write_text(f"GPU UUID: \t {uuid}\n")
+    for gpus, number in ((None, 1), ([7], 7)):
+        pool = make_pool(CarlaServer(root, gpus=gpus, **options), log_dir=tmp_path / str(number))
+        assert f"-graphicsadapter={number}" in flags_of(pool, 0)
 
 
 def test_a_release_before_0_9_12_goes_off_screen_in_its_own_way(make_pool, tmp_path, monkeypatch):
