@@ -66,36 +66,20 @@ class Attempt:
         self.began = self._sent_at = self.deadline.began
 
     async def send(self, *, may_stream: bool) -> None:
-        claim, call, sender = self.lease.claim, self._call, self._sender
+        claim = self.lease.claim
         if claim.lost is not None:
             raise Missed("refused", claim.lost, "crash")
-        body = (
-            None
-            if call.body is None
-            else aiohttp.BytesPayload(call.body, content_type=call.content_type)
-        )
-        headers = call.headers
-        asker, authorization = sender.authorizations.get(claim.slot, (None, ""))
-        if sends_token := asker == claim.endpoint:
-            headers = CIMultiDict(headers or {})
-            headers["Authorization"] = authorization
         token = current_watch.set(self._watch)
         try:
             with self.deadline:
-                self.response = response = await sender.session.request(
-                    call.method,
-                    _url(claim.endpoint, call.target, sender.is_verbatim),
-                    data=body,
-                    headers=headers,
-                    allow_redirects=False,
-                )
-                self._watch.close()
-                if response.status == 401 and not sends_token:
-                    self._repeat_if_asked_for_token()
+                response = await self._request()
+                if response.status == 401 and self._note_challenge():
+                    self.close()
+                    response = await self._request()
                 if response.status in (429, 503):
                     raise Missed("busy", f"status {response.status}", "timeout", _delay(response))
                 if response.status < 500 and _is_stream(response):
-                    self._stream = StreamWatch(creates_response=call.creates_response)
+                    self._stream = StreamWatch(creates_response=self._call.creates_response)
                 if not self._took_whole(response.content):
                     await self._read_body(response.content, may_stream)
             if not (self.has_more or "Content-Length" in response.headers):
@@ -138,11 +122,33 @@ class Attempt:
         if hasattr(self, "response"):
             self.response.close()
 
-    def _repeat_if_asked_for_token(self) -> None:
+    async def _request(self) -> aiohttp.ClientResponse:
+        claim, call, sender = self.lease.claim, self._call, self._sender
+        body = (
+            None
+            if call.body is None
+            else aiohttp.BytesPayload(call.body, content_type=call.content_type)
+        )
+        headers = call.headers
+        asker, authorization = sender.authorizations.get(claim.slot, (None, ""))
+        if asker is not None and asker == claim.endpoint:
+            headers = CIMultiDict(headers or {})
+            headers["Authorization"] = authorization
+        self.response = await sender.session.request(
+            call.method,
+            _url(claim.endpoint, call.target, sender.is_verbatim),
+            data=body,
+            headers=headers,
+            allow_redirects=False,
+        )
+        self._watch.close()
+        return self.response
+
+    def _note_challenge(self) -> bool:
+        """Whether the server has asked for our token, which it gets from now on."""
         if answer := answer_to(self.response.headers.get("WWW-Authenticate")):
-            claim = self.lease.claim
-            self._sender.authorizations[claim.slot] = claim.endpoint, answer
-            raise Missed("stale", "it has asked for the token")
+            self._sender.authorizations[self.lease.claim.slot] = self.lease.claim.endpoint, answer
+        return answer is not None
 
     def _took_whole(self, content: aiohttp.StreamReader) -> bool:
         """Most replies have arrived whole by the time that their head is read."""

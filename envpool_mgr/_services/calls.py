@@ -144,9 +144,8 @@ class Missed(Exception):
     """An attempt gave no reply for the caller.
 
     `how` is "refused" if no connection could be made, "stale" if the server had closed it before
-    the request came or wants it again with the token, "starved" if this process could not open one,
-    and "busy" for 429 and 503. Only after "lost", and after a "wrong" reply, may the request have
-    run.
+    the request came, "starved" if this process could not open one, and "busy" for 429 and 503.
+    Only after "lost", and after a "wrong" reply, may the request have run.
     """
 
     how: Literal["refused", "stale", "starved", "busy", "lost", "wrong"]

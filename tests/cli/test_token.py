@@ -54,11 +54,13 @@ def test_a_wrong_one_gets_its_refusal(make_pool, tmp_path):
             assert client.post("/work", json={}).status == 401
 
 
-def test_a_rubric_server_asks_for_it(make_pool):
+@pytest.mark.parametrize("single_use", [False, True])
+def test_a_rubric_server_asks_for_it(make_pool, single_use):
     pytest.importorskip("fastapi")
     from envpool_mgr_adapters.rubric import RubricServer
 
-    pool, job = make_pool(RubricServer(lambda text: len(text))), {"text": "abc"}
+    pool = make_pool(RubricServer(lambda text: len(text), single_use=single_use))
+    job = {"text": "abc"}
     assert raw(slot_of(pool).endpoint.url, "POST", "/score", json.dumps(job))[0] == 401
     with BlockingServicePool(pool) as client:
         assert client.post("/score", json=job).json() == {"score": 3}
