@@ -22,7 +22,7 @@ from envpool_mgr_adapters.ray import local_ray
 from envpool_mgr_adapters.rllib import configure
 
 
-def train(pool, iterations, **timeouts):
+def train(pool, iterations, injector, **timeouts):
     config = (
         DQNConfig()
         # RLlib's stock models take no Dict.
@@ -42,6 +42,8 @@ def train(pool, iterations, **timeouts):
     )
     algorithm = configure(config, LaneKeeping, pool=pool, **timeouts).build_algo()
     for iteration in range(1, iterations + 1):
+        if injector and iteration % 3 == 0:
+            injector.inject("freeze" if len(injector.injected) % 2 else "kill")
         ours = algorithm.train()["env_runners"]["envpool"]
         mean = ours.get("episode_return_mean", float("nan"))
         print(f"{iteration:3}: return {mean:6.1f}, {ours['faults']:.0f} episodes cut")
@@ -63,15 +65,14 @@ def main():
             pool = stack.enter_context(Pool(Attached(args.addresses, probe=CarlaProbe())))
         elif "CARLA_ROOT" in os.environ:
             pool = stack.enter_context(Pool(CarlaServer(), size=2))
-            stack.enter_context(FaultInjector(pool, interval=300))
         else:
             print("CARLA_ROOT is not set, so this runs on the stand-in, which is not CARLA.")
             root = standin.install(stack.enter_context(tempfile.TemporaryDirectory()))
             pool = stack.enter_context(Pool(CarlaServer(root, allow_root=True), size=2))
-            stack.enter_context(FaultInjector(pool, interval=15, seed=0))
-            timeouts = {"step_timeout": 2, "reset_timeout": 5}
+            timeouts = {"step_timeout": "auto"}
         stack.enter_context(local_ray(num_cpus=2, log_to_driver=False, logging_level="ERROR"))
-        train(pool, args.iterations, **timeouts)
+        injector = None if args.addresses else FaultInjector(pool, seed=0)
+        train(pool, args.iterations, injector, **timeouts)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Trains PPO on pooled gRPC CartPole servers while they are killed and frozen.
 
-Run it with `make demo`. It exits with 1 if the return has not tripled, or an episode was cut.
+Run it with `make demo`. It exits with 1 if the return has not tripled, or an episode was cut. The
+training and the faults both go by steps, so on a busy machine it only takes longer.
 """
 
 import argparse
 import logging
 import sys
-import time
 import warnings
 
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -19,6 +19,7 @@ from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.ray import local_ray
 from envpool_mgr_adapters.rllib import configure
 
+BATCH = 2000
 COLOURS = {"ready": "green", "starting": "yellow", "queued": "yellow"}
 
 
@@ -27,7 +28,7 @@ def build(pool):
         PPOConfig()
         .env_runners(num_env_runners=2, num_envs_per_env_runner=2)
         .training(
-            train_batch_size_per_learner=2000,
+            train_batch_size_per_learner=BATCH,
             minibatch_size=250,
             num_epochs=8,
             lr=1e-3,
@@ -61,8 +62,8 @@ def view(pool, injector, returns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=80, help="how long to train")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--steps", type=int, default=40_000, help="how many to train on")
+    steps = parser.parse_args().steps
     warnings.simplefilter("ignore")
     logging.getLogger("ray").setLevel(logging.ERROR)
     console = Console(highlight=False)
@@ -75,12 +76,11 @@ def main():
     ):
         algorithm = build(pool)
         console.print(f"Metrics: {pool.serve_metrics()}")
-        deadline = time.monotonic() + seconds
-        with (
-            FaultInjector(pool, interval=7, seed=0) as injector,
-            Live(get_renderable=lambda: view(pool, injector, returns), console=console),
-        ):
-            while len(returns) < 2 or time.monotonic() < deadline:
+        injector = FaultInjector(pool, seed=0)
+        with Live(get_renderable=lambda: view(pool, injector, returns), console=console):
+            for iteration in range(max(2, steps // BATCH)):
+                if iteration % 2:  # every env is in the middle of an episode
+                    injector.inject("freeze" if len(injector.injected) % 2 else "kill")
                 result = algorithm.train()
                 ours = result["env_runners"]["envpool"]
                 returns.append(ours["episode_return_mean"])

@@ -40,17 +40,17 @@ def train(pool, scenario, iterations):
         lambda endpoint: TrafficLight(endpoint, scenario),
         pool=pool,
         step_timeout="auto",
-        reset_timeout=3,
         tick="time",
     )
     algorithm = config.build_algo()
-    returns = []
-    with FaultInjector(pool, interval=6, seed=0) as injector:
-        for iteration in range(1, iterations + 1):
-            result = algorithm.train()
-            ours = result["env_runners"]["envpool"]
-            returns.append(ours["episode_return_mean"])
-            print(f"{iteration:3}: return {returns[-1]:6.1f}, {ours['faults']:.0f} episodes cut")
+    returns, injector = [], FaultInjector(pool, seed=0)
+    for iteration in range(1, iterations + 1):
+        if iteration % 2 == 0:  # by the clock, faults would outrun the repairs on a busy machine
+            injector.inject("freeze" if len(injector.injected) % 2 else "kill")
+        result = algorithm.train()
+        ours = result["env_runners"]["envpool"]
+        returns.append(ours["episode_return_mean"])
+        print(f"{iteration:3}: return {returns[-1]:6.1f}, {ours['faults']:.0f} episodes cut")
     algorithm.stop()
 
     status, kinds = pool.status(), [injection.kind for injection in injector.injected]
