@@ -57,12 +57,16 @@ class RayPool(Pool):
 
         from envpool_mgr_adapters.ray._coordinator import Coordinator
 
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Only a detached pool can outlive this node, so only its coordinator may restart elsewhere.
+        node = ray.get_runtime_context().get_node_id()
+        here = NodeAffinitySchedulingStrategy(node, soft=bool(detached))
         actor = ray.remote(Coordinator).options(
             name=f"pool {name}",
             namespace=NAMESPACE,
             lifetime="detached" if detached else None,
             num_cpus=0,
+            # Ray ignores the soft affinity of an actor that asks for nothing.
+            memory=2**20 if detached else None,
             max_restarts=-1,
             scheduling_strategy=here,
         )

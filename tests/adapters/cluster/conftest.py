@@ -31,12 +31,21 @@ def make_ray_pool(ray, tmp_path):
     def make(backend=None, **options):
         options = {"probe_interval": 1.0, "log_dir": tmp_path / "logs", **options}
         pools.append(RayPool(backend or stub.backend(tmp_path), **options))
+        assert node_of_coordinator(pools[-1]) == ray.head_node.node_id
         return pools[-1]
 
     yield make
     for pool in pools:
         pool.shutdown()
     until(lambda: not servers_in(tmp_path), what=lambda: f"left: {servers_in(tmp_path)}")
+
+
+def node_of_coordinator(pool):
+    import ray
+
+    actor = ray.get_actor(f"pool {pool.name}", "envpool-mgr")
+    asked = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    return ray.get(asked, timeout=100)
 
 
 def servers_in(folder):
