@@ -1,7 +1,6 @@
 """The package as users install it, away from the checkout and with no extra."""
 
-import os
-import shutil
+import functools
 import subprocess
 import sys
 
@@ -9,11 +8,10 @@ import pytest
 
 from tests.cli.walkthrough import walk_through
 from tests.support import ROOT
+from tests.support.installing import install, run_outside
 from tests.support.manual import Manual
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-
-SOURCES = ["envpool_mgr", "adapters", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 
 @pytest.fixture(scope="module")
@@ -28,36 +26,16 @@ def venv(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_base_install_works_from_an_empty_folder(tmp_path, venv, source):
-    env = {**os.environ, "PYTHONPATH": "", "TMPDIR": str(tmp_path)}
-
-    def run(*argv, cwd=tmp_path, check=True):
-        result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=800)
-        assert not (check and result.returncode), result.stdout + result.stderr
-        return result.stdout + result.stderr
-
-    copy, python = tmp_path / "copy", venv / "bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    copy.mkdir()
-    for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
-    run(*pip, "uninstall", "--yes", "envpool-mgr")
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", copy)
-        [package] = tmp_path.glob("*.whl")
-    else:
-        someone = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for command in (["init"], ["add", "."], [*someone, "commit", "-m", "All"]):
-            run("git", *command, cwd=copy)
-        package = f"git+file://{copy}"
+    python, empty = venv / "bin/python", tmp_path / "empty"
     pins = ["-c", ROOT / "constraints.txt"] if sys.version_info >= (3, 11) else []
-    run(*pip, "install", "--no-compile", *pins, package)
-    shutil.rmtree(copy)
+    install([sys.executable, "-m", "pip", "--python", python], source, tmp_path, *pins)
 
-    (tmp_path / "empty").mkdir()
+    empty.mkdir()
+    run = functools.partial(run_outside, empty)
     for name in ("README-1", "tutorial-3"):  # the others need an extra
-        run(python, "-c", Manual(ROOT).set_out(name, tmp_path / "empty"), cwd=tmp_path / "empty")
+        run(python, "-c", Manual(ROOT).set_out(name, empty))
     if source == "wheel":
-        walk_through(tmp_path / "empty", python, PYTHONPATH="")
+        walk_through(empty, python, PYTHONPATH="")
     else:
         assert "PASSED" in run(python.with_name("envpool-mgr"), "drill", "CartPole-v1")
     for extra in ("rllib", "sumo", "sb3", "skyrl", "pettingzoo", "torchrl"):
