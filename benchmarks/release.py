@@ -103,7 +103,7 @@ def ask(contender, case):
     return float(contender.stdout.readline())
 
 
-def main(commit="f0d3b32"):
+def main(commit="3a2d876"):
     archive = subprocess.check_output(["git", "archive", commit, "envpool_mgr"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)

@@ -6,6 +6,7 @@ thread, `_loop_thread.on_loop` runs it on an asyncio loop, and `_env.driver` run
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
@@ -65,6 +66,15 @@ Work = Coroutine[Any, None, T]
 
 async def sleep(seconds: float) -> None:
     await Signal[None]().within(seconds)
+
+
+async def unless(is_stopped: Callable[[], bool], work: Work[None]) -> None:
+    """Runs `work`, and gives it up within a tenth of a second once `is_stopped()`."""
+    with contextlib.closing(work), contextlib.suppress(StopIteration):
+        wait: Wait = work.send(None)
+        while not is_stopped():
+            await Wait(min(wait.seconds, 0.1), wait.signal, wait.files)
+            wait = work.send(None)
 
 
 def block(work: Work[T]) -> T:

@@ -185,8 +185,10 @@ class BackgroundProcess(Process):
         gone: Set once nothing is left of its whole tree.
     """
 
-    def __init__(self, argv: Sequence[str], *, pass_fds: Sequence[int]) -> None:
-        super().__init__(argv, pass_fds=pass_fds)
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str | None, pass_fds: Sequence[int]
+    ) -> None:
+        super().__init__(argv, env=env, cwd=cwd, pass_fds=pass_fds)
         self.exited, self.gone = self._exited, self._gone
 
     def _await_launch(self, program: str) -> None:

@@ -117,7 +117,8 @@ class _Drill:
     def _simulators(self) -> list[psutil.Process]:
         """The innermost of what the servers in use, and the envs' own processes, have started."""
         roots = [slot.pid for slot in self._pool.status().slots if slot.holders and slot.pid]
-        roots += [player.env._guard.tenure.worker.pid for player in self._players]
+        envs = (player.env._guard.envs.env for player in self._players)
+        roots += [env.worker.pid for env in envs if env is not None]
         found = []
         for process in (p for root in roots for p in process_tree(root) if p.pid != root):
             with contextlib.suppress(psutil.Error):

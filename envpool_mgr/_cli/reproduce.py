@@ -13,6 +13,7 @@ from envpool_mgr._cli.script import script_of
 from envpool_mgr._cli.text import say
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.episode_file import EpisodeFile
+from envpool_mgr._env.setup import Call, Change
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._errors import ConfigError, InstanceLost, PoisonInput
 from envpool_mgr._observe.incidents import EPISODES_FOLDER, Incident
@@ -123,10 +124,8 @@ def _play(env: ResilientEnv, episode: EpisodeFile) -> int:
         for operation, args in episode.calls:
             if operation == "reset":
                 env.reset(seed=args[0], options=args[1])
-            elif operation == "set_attr":
-                env.set_wrapper_attr(args[0], args[1], force=args[2])
-            elif operation == "call_method":
-                env.get_wrapper_attr(args[0])(*args[1], **args[2])
+            elif operation != "step":
+                env._run(env._guard.adopt(Change(Call(operation, args))))
             else:
                 steps += 1
                 if any(env.step(args[0])[2:4]):

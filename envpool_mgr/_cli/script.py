@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from envpool_mgr._env.episode_file import EpisodeFile
+from envpool_mgr._pickling import loads
 
 
 def script_of(episode: EpisodeFile, env: str, *, has_server: bool) -> str:
@@ -29,7 +30,7 @@ def script_of(episode: EpisodeFile, env: str, *, has_server: bool) -> str:
     else:
         lines.append(f"env = {'factory() if factory else ' * bool(module)}gym.make({name!r})")
     for operation, args in episode.calls:
-        first, *rest = map(_literal, args)
+        first, *rest = map(_literal, (loads(args[2]),) if operation == "write" else args)
         match operation:
             case "reset":
                 lines.append(f"env.reset(seed={first}, options={rest[0]})")
@@ -37,6 +38,8 @@ def script_of(episode: EpisodeFile, env: str, *, has_server: bool) -> str:
                 lines.append(f"env.step({first})")
             case "set_attr":
                 lines.append(f"env.set_wrapper_attr({first}, {rest[0]}, force={rest[1]})")
+            case "write":
+                lines.append(f"env{'.env' * args[0]}.{args[1]} = {first}")
             case "call_method":
                 lines.append(f"env.get_wrapper_attr({first})(*{rest[0]}, **{rest[1]})")
     lines[-1] = f"print({lines[-1]})"

@@ -1,29 +1,32 @@
-"""One poll loop and one heap of deadlines, for the requests of any number of guards."""
+"""One poll loop and one heap of deadlines, for the coroutines of any number of envs.
+
+A caller drives its own requests. All else runs in one background thread for the whole process.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import heapq
 import itertools
+import logging
 import math
 import os
 import select
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from envpool_mgr import _clock
 from envpool_mgr._env.faults import Raised
-from envpool_mgr._waiting import LONGEST_SLEEP, Signal, Wait, Work
+from envpool_mgr._forks import after_fork, no_forks
+from envpool_mgr._waiting import LONGEST_SLEEP, Wait, Work
 
 T = TypeVar("T")
 
-_GIVE_UP_SECONDS = 2.0
-# Ctrl-C reaches one thread alone. This passes it on to the threads that work for that one.
-_interrupted = ContextVar[Signal[None] | None]("interrupted", default=None)
+logger = logging.getLogger("envpool_mgr.env")
+
+_THREAD_NAME = "envpool-background"
 
 
 class _Alarm:
@@ -58,31 +61,32 @@ class Driver(Generic[T]):
         self._poll = select.poll()
         self._alarm: _Alarm | None = None
 
-    def start(self, key: int, work: Work[T]) -> None:
+    def submit(self, key: int, work: Work[T]) -> None:
         """Runs `work` up to its first wait."""
         self._unfinished[key] = work
         self._advance(key)
 
-    def finish(self) -> dict[int, T]:
-        """Blocks until all have ended. Returns the results, or raises the lowest key's error."""
-        while self._suspended:
-            self._turn(LONGEST_SLEEP)
-        self._raise_first()
-        return self._results
+    def collect(self, number: int | None = None) -> dict[int, T]:
+        """The first so many results. By default, once all have ended, all of them.
 
-    def run(self, results: int, seconds: float = math.inf) -> None:
-        """Advances all that can, and goes on until so many results are in. It raises at once."""
-        deadline = _clock.now() + seconds
+        Raises the error with the lowest key: with a number at once, and otherwise at the end.
+        """
+        while number is None and self._suspended:
+            self._turn(LONGEST_SLEEP)
+        self.wait(number or 0)
+        return {key: self._results.pop(key) for key in list(self._results)[:number]}
+
+    def wait(self, results: int, seconds: float = math.inf) -> None:
+        """Advances all that can, and goes on until so many results are in, or an error."""
+        deadline = _clock.now() + seconds if self._suspended else 0.0
         while self._suspended and not self._errors:
             left = deadline - _clock.now() if len(self._results) < results else 0.0
             self._turn(min(max(left, 0.0), LONGEST_SLEEP))
             if len(self._results) >= results or _clock.now() >= deadline:
                 break
-        self._raise_first()
-
-    def take(self, number: int) -> dict[int, T]:
-        """The results that came first."""
-        return {key: self._results.pop(key) for key in list(self._results)[:number]}
+        if self._errors:
+            errors, self._errors = self._errors, {}
+            raise errors.pop(min(errors))
 
     def close(self) -> None:
         """Gives up what is unfinished, as after Ctrl-C."""
@@ -97,11 +101,6 @@ class Driver(Generic[T]):
             if turn in self._suspended:
                 self._advance(self._unwatch(turn))
 
-    def _raise_first(self) -> None:
-        errors, self._errors = self._errors, {}
-        if errors:
-            raise errors.pop(min(errors))
-
     def _advance(self, key: int) -> None:
         try:
             self._watch(key, self._unfinished[key].send(None))
@@ -112,11 +111,13 @@ class Driver(Generic[T]):
             self._errors[key] = error.error if isinstance(error, Raised) else error
         self._unfinished.pop(key).close()
 
+    def _open_alarm(self) -> _Alarm:
+        self._alarm = _Alarm()
+        self._poll.register(self._alarm.file, select.POLLIN)
+        return self._alarm
+
     def _watch(self, key: int, wait: Wait) -> None:
-        if self._alarm is None:
-            self._alarm = _Alarm()
-            self._poll.register(self._alarm.file, select.POLLIN)
-        alarm, turn = self._alarm, next(self._turns)
+        alarm, turn = self._alarm or self._open_alarm(), next(self._turns)
         self._suspended[turn] = key, wait, (ring := functools.partial(alarm.ring, turn))
         heapq.heappush(self._deadlines, (_clock.now() + wait.seconds, turn))
         for file in wait.files:
@@ -137,8 +138,6 @@ class Driver(Generic[T]):
     def _due(self, longest: float) -> list[int]:
         alarm, deadlines, due = self._alarm, self._deadlines, []
         assert alarm is not None
-        if (interrupted := _interrupted.get()) is not None and interrupted.is_set:
-            raise KeyboardInterrupt
         left = min(max(deadlines[0][0] - _clock.now(), 0.0), longest)
         for file, _ in self._poll.poll(left * 1000):
             if file == alarm.file:
@@ -152,51 +151,61 @@ class Driver(Generic[T]):
         return due
 
 
-def drive(works: Iterable[Work[T]]) -> list[T]:
-    """Runs them side by side. When all have ended, it returns their results or the first error."""
-    with contextlib.closing(Driver[T]()) as driver:
-        for key, work in enumerate(works):
-            driver.start(key, work)
-        results = driver.finish()
-    return [results[key] for key in range(len(results))]
+class _Background(Driver[None]):
+    """For what must not wait until the caller next comes by, such as the end of an env.
 
+    Its thread runs only while there is work, and is no daemon, so the work is finished at exit.
+    """
 
-def drive_beside(work: Work[None], stop: Signal[None]) -> None:
-    """Runs `work` in a thread of its own, which gives it up soon after `stop` is set."""
+    def __init__(self) -> None:
+        super().__init__()
+        self._queue, self._keys = deque[Work[None]](), itertools.count()
+        self._running = threading.Lock()
+        after_fork(self, _Background._leave_to_parent)
 
-    def run() -> None:
-        _interrupted.set(stop)
-        with contextlib.suppress(KeyboardInterrupt):
-            drive([work])
+    def open(self) -> None:
+        """Takes its one descriptor now, since a fault may leave none to be had."""
+        with no_forks:
+            if self._alarm is None:
+                self._open_alarm()
 
-    threading.Thread(target=run, name="envpool-standby", daemon=True).start()
-
-
-def in_threads(call: Callable[[int], T], indices: Sequence[int]) -> list[T]:
-    """As `drive`, for a function that blocks. The first index has the caller's thread."""
-    interrupted, results, errors = Signal[None](), dict[int, T](), dict[int, Any]()
-
-    def run(place: int) -> None:
-        _interrupted.set(interrupted)
+    def run_soon(self, work: Work[None]) -> None:
+        """From any thread. It takes no lock that it would wait for, so from the collector too."""
+        self._queue.append(work)
+        if not self._running.acquire(blocking=False):
+            assert self._alarm is not None
+            self._alarm.ring(-1)
+            return
         try:
-            results[place] = call(indices[place])
-        except BaseException as error:
-            errors[place] = error
+            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=False).start()
+        except RuntimeError:  # no thread can be had, at exit or at the limit on processes
+            self._run()
 
-    threads = [threading.Thread(target=run, args=(p,), daemon=True) for p in range(1, len(indices))]
-    try:
-        for thread in threads:
-            thread.start()
-        try:
-            results.update(enumerate(map(call, indices[:1])))
-        except Exception as error:
-            errors[0] = error
-        for thread in threads:
-            thread.join()  # each call of an env has a limit of its own
-    finally:
-        interrupted.set()
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join(_GIVE_UP_SECONDS)
-    if errors:
-        raise errors[min(errors)]
-    return [results[place] for place in range(len(indices))]
+    def _run(self) -> None:
+        while True:
+            while self._queue or self._suspended:
+                if self._queue:
+                    self.submit(next(self._keys), self._queue.popleft())
+                else:
+                    self._turn(LONGEST_SLEEP)
+                self._results.clear()
+                while self._errors:
+                    logger.error("Background work has failed.", exc_info=self._errors.popitem()[1])
+            self._running.release()
+            if not (self._queue and self._running.acquire(blocking=False)):
+                return
+
+    def _leave_to_parent(self) -> None:
+        inherited.append(dict(vars(self)))
+        _Background.__init__(self)
+
+
+def is_exiting() -> bool:
+    """Whether the interpreter waits only for the background."""
+    others = (each for each in threading.enumerate() if each.name != _THREAD_NAME)
+    return not any(not thread.daemon and thread.is_alive() for thread in others)
+
+
+# What a forked child has of its parent's envs. To free it would run their clean-up here.
+inherited: list[object] = []
+background = _Background()

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import errno
-import resource
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar
 
 import gymnasium as gym
 
-from envpool_mgr._env.driver import drive
-from envpool_mgr._env.failover import Failover
+from envpool_mgr._env.calls import Calls, run_all
+from envpool_mgr._env.driver import inherited
 from envpool_mgr._env.faults import Fault, Step
+from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.host import Host
-from envpool_mgr._env.process.worker import FILES_PER_PROCESS
+from envpool_mgr._env.launcher import Launcher
+from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
-from envpool_mgr._env.standby import Standby, Standbys
+from envpool_mgr._env.standbys import Standbys
 from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._forks import after_fork
-from envpool_mgr._pickling import pickled
 from envpool_mgr._waiting import Work
 
 if TYPE_CHECKING:
@@ -55,8 +54,8 @@ class ResilientEnv(gym.Env[Any, Any]):
         fault_on: Further exceptions that are faults: types, or a function of the exception.
         tick: An info key, or a function of the info, for a counter that every step must advance.
         check: A function of a step's observation, reward and info. False is a `bad_data` fault.
-        carry: Names of attributes that move to a replacement, such as a curriculum. The statistics
-            of Gymnasium's own wrappers do so anyway.
+        carry: Attributes that the env changes by itself, and that move to a replacement, such as
+            `"level"` or `"task.threshold"`. The statistics of Gymnasium's wrappers do so anyway.
         resume: After a fault, replay the episode on a fresh env, verify it, and go on. It repeats
             your calls, and gives every reset a seed.
         resume_key: A function of the observation and the info, which picks what a replay must
@@ -89,11 +88,12 @@ class ResilientEnv(gym.Env[Any, Any]):
     def __init__(self, factory: Factory | EnvPlan, **options: Unpack[EnvOptions]) -> None:
         if isinstance(factory, EnvPlan) and options:
             raise ConfigError("An EnvPlan already holds its options.")
-        self._set_up(factory if isinstance(factory, EnvPlan) else EnvPlan(factory, options), False)
+        plan = factory if isinstance(factory, EnvPlan) else EnvPlan(factory, options)
+        self._set_up(plan, Launcher(plan), False)
         try:
             self._run(self._describe())
         except BaseException:
-            self._failover.drop()
+            self._guard.drop()
             raise
 
     @property
@@ -116,52 +116,33 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         Raises the env's own bug, or `gymnasium.error.ResetNeeded` if no episode is running.
         """
-        guard = self._guard
         try:
-            guard.begin_step(action)
-            return guard.take_step(self._plan.patience, False) or self._run(
-                self._failover.finish_step(False)
-            )
+            if (env := self._guard.running) is not None:
+                env.begin_step(action)
+                if (step := env.take_step(self._patience, False)) is not None:
+                    return step
         except BaseException as error:
-            guard.settle()
-            check_open_files(error, self._plan, 1)
+            Calls([self._guard]).abandon(error)
             raise
+        return self._run(self._guard.finish_step(False))
 
     def render(self) -> Any:
         """The inner env's frame. After a fault, the last one that it gave."""
-        if self._guard.episode.is_running or not self._guard.episode.number:
-            try:
-                self._frame = self._call("render", repeatable=False)
-            except InstanceLost:
-                return [] if isinstance(self._frame, list) else self._frame
-        return self._frame
+        return self._run(self._render())
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return name in _OWN_ATTRIBUTES or bool(self._call("has_attr", name))
+        return name in _OWN_ATTRIBUTES or self._run(self._guard.ask(Call("has_attr", (name,))))
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """A copy of the inner env's attribute. For a method, a function that calls it there.
+        """A copy of the inner env's attribute. For a function, one that calls it there.
 
-        That function raises `InstanceLost` on a fault, since the call may or may not have run.
+        That one raises `InstanceLost` on a fault, since the call may or may not have run.
         """
-        if name in _OWN_ATTRIBUTES:
-            return getattr(self, name)
-        is_method, value = self._call("get_attr", name)
-        if not is_method:
-            return value
-        return lambda *args, **kwargs: self._call(
-            "call_method", name, args, kwargs, repeatable=False
-        )
+        return self._run(self._get(name))
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Sets the inner env's attribute, and sets it again on every replacement."""
-        if self._plan.isolation == "process":
-            pickled(f"The value for {name!r}", value)
-        if not self._run(self._failover.set_attribute(name, value, force)):
-            return False
-        if name in _DESCRIBED:
-            setattr(self, name, value)
-        return True
+        return self._run(self._set(name, value, force))
 
     def serve_metrics(
         self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
@@ -186,91 +167,98 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     # A group builds on the rest, and drives the coroutines of all its envs at once.
 
-    def _set_up(self, plan: EnvPlan, has_siblings: bool, standbys: Standbys | None = None) -> None:
-        self._plan, self._has_siblings = plan, has_siblings
-        host = Host(plan, has_siblings=has_siblings)
-        self._failover, self._reporter = Failover(plan, host), host.reporter
-        self._standbys = standbys or (_standbys_of(plan, host) if plan.standby else None)
-        if self._standbys is not None:
-            self._failover.join(self._standbys)
-        self._guard, guard = self._failover.guard, weakref.ref(self._failover.guard)
+    def _set_up(
+        self,
+        plan: EnvPlan,
+        launcher: Launcher,
+        has_siblings: bool,
+        standbys: Standbys | None = None,
+        parents: Guard | None = None,
+    ) -> None:
+        self._plan, self._launcher, self._has_siblings = plan, launcher, has_siblings
+        host = Host(plan, launcher, has_siblings=has_siblings)
+        self._guard = Guard(host, standbys or (Standbys(host) if plan.standby else None), parents)
+        self._reporter, self._patience, guard = (
+            host.reporter,
+            plan.patience,
+            weakref.ref(self._guard),
+        )
         self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
-        self._finalizer = weakref.finalize(self, self._failover.drop)
+        self._finalizer = weakref.finalize(self, self._guard.drop)
         self._servers: list[MetricsServer] = []
         self._frame = None
         self._met: Description | None = None
         after_fork(self, ResilientEnv._leave_to_parent)
 
     async def _describe(self) -> None:
-        await self._failover.describe()
-        self._shown = shown = self._failover.description
+        await self._guard.describe()
+        self._shown = shown = self._guard.envs.spaces.shown
         assert shown is not None
         self.observation_space, self.action_space, self.metadata, self.render_mode = shown
 
     async def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         super().reset(seed=seed)
-        step = await self._failover.reset(seed, options)
-        self._catch_up()
+        step = await self._guard.reset(seed, options)
+        if self._met is None:
+            self._catch_up()
         return step
+
+    async def _render(self) -> Any:
+        if self._guard.running is not None or not self._guard.episodes.number:
+            try:
+                self._frame = await self._guard.ask(Call("render"), repeatable=False)
+            except InstanceLost:
+                return [] if isinstance(self._frame, list) else self._frame
+        return self._frame
+
+    async def _get(self, name: str) -> Any:
+        if name in _OWN_ATTRIBUTES:
+            return getattr(self, name)
+        is_function, value = await self._guard.ask(Call("get_attr", (name,)))
+        if is_function:
+            return lambda *args, **kwargs: self._run(self._call(name, args, kwargs))
+        return value
+
+    async def _set(self, name: str, value: Any, force: bool) -> bool:
+        if (is_set := await self._guard.set_attribute(name, value, force)) and name in _DESCRIBED:
+            setattr(self, name, value)
+        return is_set
+
+    async def _call(self, name: str, args: Any, kwargs: Any, *, or_get: bool = False) -> Any:
+        if name == "render" and not (args or kwargs):
+            return await self._render()
+        if name not in _OWN_ATTRIBUTES:
+            return await self._guard.call_method(name, args, kwargs, or_get=or_get)
+        own = getattr(self, name)
+        return own if or_get and not callable(own) else own(*args, **kwargs)
 
     async def _close(self) -> None:
         while self._servers:
             self._servers.pop().close()
         try:
-            await self._failover.close()
+            await self._guard.close()
         finally:
             self._guard.drop()
 
     def _catch_up(self) -> None:
         """If the spaces were known without an env, the first one may have news."""
-        built, description = self._failover.built, self._failover.description
-        if built is not self._met and built is not None and description is not None:
-            self._met = built
-            news = {"metadata": self.metadata | built.metadata, "render_mode": built.render_mode}
-            if description is not self._shown:
-                news = description._asdict()
-            for name in news.keys() - self._failover.attributes.keys():
-                setattr(self, name, news[name])
-
-    def _call(self, operation: str, *args: Any, repeatable: bool = True) -> Any:
-        return self._run(self._failover.call(operation, *args, repeatable=repeatable))
+        envs = self._guard.envs
+        self._met, shown = envs.spaces.built, envs.spaces.shown
+        assert self._met is not None and shown is not None  # noqa: PT018
+        news = {
+            "metadata": self.metadata | self._met.metadata,
+            "render_mode": self._met.render_mode,
+        }
+        if shown is not self._shown:
+            news = shown._asdict()
+        for name in news.keys() - {change.key for change in envs.setup.changes}:
+            setattr(self, name, news[name])
 
     def _run(self, work: Work[T]) -> T:
-        try:
-            return drive([work])[0]
-        except BaseException as error:
-            self._guard.settle()
-            check_open_files(error, self._plan, 1)
-            raise
+        return run_all([self._guard], [work])[0]
 
     def _leave_to_parent(self) -> None:
         """A forked copy gets an env of its own at its next `reset`."""
         self._finalizer.detach()
-        _inherited.append(parents := self._failover)  # freeing it would run the env's destructors
-        self._set_up(self._plan, self._has_siblings)
-        self._failover.inherit(parents)
-
-
-def _standbys_of(plan: EnvPlan, owner: Host) -> Standbys:
-    def make() -> Standby:
-        host = Host(own := plan.for_standby(), has_siblings=True)
-        if plan.pool is None:  # or its faults would be on no page
-            host.reporter.tally.counts.faults = owner.reporter.tally.counts.faults
-        return Standby(Failover(own, host), host)
-
-    return Standbys(plan.standby, make)
-
-
-def check_open_files(error: BaseException, plan: EnvPlan, num_envs: int) -> None:
-    """Raises a clearer error if this one says that we have run out of file descriptors."""
-    is_ours = plan.isolation == "process" and error.__cause__ is None  # and not the env's own
-    if is_ours and isinstance(error, OSError) and error.errno == errno.EMFILE:
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = FILES_PER_PROCESS * (num_envs + plan.standby + plan.warm_spares + 1)
-        raise ConfigError(
-            f"This process may have {limit} open files, and {num_envs} envs need about {needed} "
-            f"beside its others. Raise the limit, as with `ulimit -n {limit + needed}`."
-        ) from error
-
-
-_inherited: list[Failover] = []
+        inherited.append(self._guard)
+        self._set_up(self._plan, self._launcher, self._has_siblings, parents=self._guard)

@@ -1,92 +1,74 @@
-"""The record of the running episode, and what a guard carries from one episode to the next."""
+"""What a wrapper keeps from one episode to the next: their count, budgets and seeds."""
 
 from __future__ import annotations
 
-import copy
 import random
-from collections import deque
 from typing import Any
 
 import numpy as np
 
 from envpool_mgr._env.faults import Fault
-from envpool_mgr._env.recording import Recording, Start
-from envpool_mgr._errors import FaultBudgetExceeded
-
-_RECENT_ACTIONS = 10
-_UNCHANGING = frozenset([int, float, bool, str, bytes, np.int64, np.int32, np.float32, np.float64])
-
-
-def snapshot(value: Any) -> Any:
-    """`value` as it is now, whatever the caller does to it later."""
-    kind = type(value)
-    if kind is np.ndarray:
-        return value.copy()
-    if kind in _UNCHANGING:
-        return value
-    try:
-        if kind is dict:  # deepcopy would take as long as a quick env's whole step
-            return {key: snapshot(item) for key, item in value.items()}
-        return copy.deepcopy(value)
-    except Exception:  # it cannot be copied, which must not cost the step
-        return value
+from envpool_mgr._env.giving_up import FaultBudget
+from envpool_mgr._env.recording import Recording
+from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._observe.counts import Counts
 
 
-class Episode:
-    """One record serves each episode in turn.
+class Episodes:
+    """Those of one wrapper.
 
     Attributes:
-        number: How many episodes have begun.
-        steps: How many steps of this one have succeeded.
-        seed: The last seed that the present env was given.
+        number: How many have begun.
+        recording: Of the latest, until the next reset begins.
         cut_by: The fault that has cut it, and the last observation, until a step reports them.
-        recording: What is needed to run it again.
-        next_start: What the env has been told, for the recording of its next reset.
     """
 
-    def __init__(self, fault_budget: float | None, fault_window: int, *, resumes: bool) -> None:
-        self.number = self.steps = 0
-        self.is_running = self._has_faulted = False
-        self.seed: int | None = None
-        self.seeds = Seeds(random.SystemRandom().getrandbits(63) if resumes else None)
-        self.next_start = Start({}, [], None)
-        self.recording = Recording(None, None, self.next_start)
-        self.actions: deque[Any] = deque(maxlen=_RECENT_ACTIONS)
+    def __init__(self, plan: EnvPlan, counts: Counts) -> None:
+        self._name, self._counts = plan.name, counts
+        self.number = self._steps_before = 0
+        self.recording: Recording | None = None
         self.cut_by: tuple[Fault, Any] | None = None
-        self._budget = FaultBudget("episodes", fault_budget, fault_window)
-        self._reset_budget = FaultBudget("resets", fault_budget, fault_window)
+        self._has_faulted = False
+        self._budget = FaultBudget("episodes", plan.fault_budget, plan.fault_window)
+        self._reset_budget = FaultBudget("resets", plan.fault_budget, plan.fault_window)
+
+    @property
+    def steps(self) -> int:
+        """How many of the latest one have succeeded."""
+        return self._counts.steps - self._steps_before
 
     @property
     def is_over_budget(self) -> bool:
         return self._budget.is_used_up
 
-    def begin(self, *, after_fault: bool) -> None:
+    def begin(self, recording: Recording, *, after_fault: bool) -> None:
         self._reset_budget.record(faulted=after_fault)
-        self.number += 1
-        self.is_running = True
+        self.number, self.recording = self.number + 1, recording
 
     def cut(self, fault: Fault, observation: Any) -> None:
         self._budget.record(faulted=True)
-        self.is_running, self._has_faulted, self.cut_by = False, True, (fault, observation)
+        self._has_faulted, self.cut_by = True, (fault, observation)
+
+    def take_cut(self) -> tuple[Fault, Any] | None:
+        cut_by, self.cut_by = self.cut_by, None
+        return cut_by
 
     def learn_outcome(self, fault: Fault) -> None:
-        """After the attempt to resume it."""
+        """After the attempt to resume the latest."""
         assert self.cut_by is not None
-        self.is_running = fault.resumed
         self.cut_by = None if fault.resumed else (fault, self.cut_by[1])
-        self.seed = self.recording.seed
 
-    def end(self) -> bool:
-        """Returns whether it has worked."""
-        if (worked := self.is_running and self.steps > 0) and not self._has_faulted:
+    def end(self, *, was_running: bool) -> bool:
+        """Returns whether the latest has worked."""
+        if (worked := was_running and self.steps > 0) and not self._has_faulted:
             self._budget.record(faulted=False)
-        self.is_running, self._has_faulted, self.cut_by, self.steps = False, False, None, 0
-        self.actions.clear()
+        self._has_faulted, self._steps_before = False, self._counts.steps
+        self.cut_by = self.recording = None
         return worked
 
-    def check_budgets(self, name: str, last: Fault | None) -> None:
-        self._budget.check(name, last)
-        self._reset_budget.check(name, last)
+    def check_budgets(self, last: Fault | None) -> None:
+        self._budget.check(self._name, last)
+        self._reset_budget.check(self._name, last)
 
 
 def derived_seed(root: int, key: tuple[int, ...]) -> int:
@@ -95,51 +77,20 @@ def derived_seed(root: int, key: tuple[int, ...]) -> int:
 
 
 class Seeds:
-    """Seeds for replacement envs, which follow from the last seed that the caller gave."""
+    """Seeds of our own making. They follow from the last one that the caller gave, if any."""
 
-    def __init__(self, root: int | None) -> None:
-        self._root = root
-        self._resets = 0
+    def __init__(self) -> None:
+        self._root, self._resets, self.is_given = random.SystemRandom().getrandbits(63), 0, False
 
     def next_reset(self, seed: int | None) -> None:
         if seed is None:
             self._resets += 1
         else:
-            self._root, self._resets = seed, 0
+            self._root, self._resets, self.is_given = seed, 0, True
 
-    def derive(self, attempt: int) -> int | None:
-        """A seed for this reset, or None if the run is unseeded."""
-        return None if self._root is None else derived_seed(self._root, (self._resets, attempt))
+    def derive(self, attempt: int) -> int:
+        return derived_seed(self._root, (self._resets, attempt))
 
     def rng(self) -> random.Random:
         """For choices of our own that show in a run, such as when an env is recycled."""
         return random.Random(self.derive(0))
-
-
-class FaultBudget:
-    """How many of the recent episodes, or resets, may fault."""
-
-    def __init__(self, things: str, share: float | None, window: int) -> None:
-        self._things = things
-        self._share = share
-        self._window = window
-        self._recent: deque[bool] = deque()
-        self._faulted = 0
-
-    def record(self, *, faulted: bool) -> None:
-        self._recent.append(faulted)
-        self._faulted += faulted
-        if len(self._recent) > self._window:
-            self._faulted -= self._recent.popleft()
-
-    @property
-    def is_used_up(self) -> bool:
-        return self._share is not None and self._faulted > self._share * self._window + 1e-9
-
-    def check(self, name: str, last: Fault | None) -> None:
-        if self.is_used_up:
-            raise FaultBudgetExceeded(
-                f"{self._faulted} of the last {len(self._recent)} {self._things} of {name!r} "
-                f"faulted, more than fault_budget={self._share:g} of fault_window={self._window}. "
-                f"Last fault: {last}."
-            )

@@ -10,12 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from envpool_mgr._env.recording import Call
+from envpool_mgr._env.setup import Call
+from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._pickling import dumps, loads
 
-FORMAT_VERSION = 1
+# Version 2 has added `write`.
+FORMAT_VERSION = 2
 _MOST_BYTES = 8 * 2**20
-_ARGUMENTS = {"set_attr": 3, "call_method": 3, "reset": 2, "step": 1}
+_ARGUMENTS = {"set_attr": 3, "write": 3, "call_method": 3, "reset": 2, "step": 1}
 
 
 class EpisodeFile(msgspec.Struct, kw_only=True):
@@ -28,11 +31,22 @@ class EpisodeFile(msgspec.Struct, kw_only=True):
     is_multi_agent: bool
     calls: list[tuple[str, Any]]
 
+    @classmethod
+    def of(cls, plan: EnvPlan, calls: list[Call]) -> EpisodeFile:
+        return cls(
+            step_timeout=plan.step_timeout,
+            reset_timeout=plan.reset_timeout,
+            tick=plan.tick_key,
+            is_multi_agent=plan.multi_agent,
+            calls=list(calls),
+        )
+
     def encoded(self) -> bytes | None:
         """None if it is too large, or has a value that JSON cannot hold."""
         try:
-            calls = [(operation, list(map(_tagged, args))) for operation, args in self.calls]
-        except (TypeError, RecursionError):
+            plain = [(op, (*a[:2], loads(a[2])) if op == "write" else a) for op, a in self.calls]
+            calls = [(operation, list(map(_tagged, args))) for operation, args in plain]
+        except Exception:  # a pickle's own code may raise anything
             return None
         text = json.dumps(msgspec.structs.asdict(self) | {"calls": calls}, separators=(",", ":"))
         return text.encode() if len(text) <= _MOST_BYTES else None
@@ -44,13 +58,21 @@ class EpisodeFile(msgspec.Struct, kw_only=True):
             if plain["version"] > FORMAT_VERSION:
                 raise ValueError("it is from a newer release. Upgrade envpool-mgr")
             episode = msgspec.convert(plain, cls)
-            episode.calls = [Call(op, tuple(map(_value, args))) for op, args in episode.calls]
-            for operation, args in episode.calls:
-                if _ARGUMENTS.get(operation) != len(args):
-                    raise ValueError(f"{operation!r} with {len(args)} arguments is no call")
+            episode.calls = [_call(op, tuple(map(_value, args))) for op, args in episode.calls]
         except (OSError, ValueError, TypeError, LookupError, RecursionError) as error:
             raise ConfigError(f"Cannot read the episode in {path}: {error}.") from None
         return episode
+
+
+def _call(operation: str, args: tuple[Any, ...]) -> Call:
+    if _ARGUMENTS.get(operation) != len(args):
+        raise ValueError(f"{operation!r} with {len(args)} arguments is no call")
+    if operation != "write":
+        return Call(operation, args)
+    depth, name, value = args
+    if depth not in range(1000) or not all(map(str.isidentifier, str(name).split("."))):
+        raise ValueError(f"{name!r} at depth {depth!r} is no attribute")
+    return Call(operation, (int(depth), name, dumps(value)))
 
 
 def _tagged(value: Any) -> Any:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.counts import FaultKind
+
+if TYPE_CHECKING:
+    from envpool_mgr._pool.client import Claim
 
 FAULT_KEY = "envpool_fault"
 # Observation, reward, terminated, truncated, info.
@@ -82,7 +85,10 @@ class Faulted(Exception):
     """Ends an attempt that has met a fault. It never reaches the caller."""
 
     symptom: Symptom
+    claim: Claim | None = None
     fails_probe: bool = False
+    # False if its server has merely left after an episode, which is no failure.
+    is_reported: bool = True
 
 
 @dataclass(eq=False)

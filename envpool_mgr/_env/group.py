@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from envpool_mgr._env.driver import drive, in_threads
+from envpool_mgr._env.calls import Calls, run_all
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import Step
+from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
-from envpool_mgr._env.together import advance, recover
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import count
 from envpool_mgr._waiting import Work
 
+# The seed and the options of each env that is to be reset, by its index.
+Resets = Mapping[int, tuple[int | None, dict[str, Any] | None]]
 T = TypeVar("T")
 
 _MAX_ENVS = 4096
-_NO_RESETS: Mapping[int, Any] = {}
+_NO_RESETS: Resets = {}
 
 
 class EnvGroup:
@@ -43,9 +46,10 @@ class EnvGroup:
         self._plan = plans[0]
         self._is_in_step = True
         self.envs = [ResilientEnv.__new__(ResilientEnv) for _ in plans]
+        launcher, first = Launcher(self._plan), self.envs[0]
         for env, plan in zip(self.envs, plans, strict=True):
-            is_alike = env is not self.envs[0] and plan is self._plan
-            env._set_up(plan, len(plans) > 1, self.envs[0]._standbys if is_alike else None)
+            is_alike = env is not first and plan is self._plan
+            env._set_up(plan, launcher, len(plans) > 1, first._guard.standbys if is_alike else None)
         self._space: gym.Space[Any] | None = None
         try:
             # The first goes alone: a pool then knows the spaces, and a wrong factory fails once.
@@ -69,13 +73,11 @@ class EnvGroup:
             raise ConfigError(f"There are {len(envs)} envs, but {len(actions)} actions.")
         self._is_in_step = False
         resets = dict.fromkeys(resetting, (None, None)) if resetting else _NO_RESETS
-        steps = advance(envs, actions, resets, self.batcher.put, draft)
+        steps = _step_all(envs, actions, resets, self.batcher.put, draft)
         self._is_in_step = True
         return draft, steps
 
-    def reset(
-        self, arguments: Mapping[int, tuple[int | None, dict[str, Any] | None]]
-    ) -> list[tuple[Any, dict[str, Any]]]:
+    def reset(self, arguments: Resets) -> list[tuple[Any, dict[str, Any]]]:
         """Resets the envs at those indices, each with its seed and options."""
         stays_in_step = self._is_in_step or len(arguments) == len(self.envs)
         self._is_in_step = False
@@ -84,13 +86,25 @@ class EnvGroup:
         self._is_in_step = stays_in_step
         return [(step[0], step[4]) for step in steps]
 
-    def each(self, work: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T]:
-        """Calls `work` with each env's index, side by side, in threads."""
-        try:
-            return in_threads(work, list(range(len(self.envs)) if indices is None else indices))
-        except KeyboardInterrupt:
-            self._is_in_step = False
-            raise
+    def get(self, name: str, indices: Iterable[int] | None = None) -> list[Any]:
+        """`get_wrapper_attr` of the envs at those indices, by default all."""
+        return self._each(lambda index: self.envs[index]._get(name), indices)
+
+    def set(self, name: str, values: Sequence[Any], indices: Iterable[int] | None = None) -> None:
+        """`values` has one for each env of the group."""
+        self._each(lambda index: self.envs[index]._set(name, values[index], True), indices)
+
+    def call(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        indices: Iterable[int] | None = None,
+        *,
+        or_get: bool = False,
+    ) -> list[Any]:
+        """Calls the attribute inside each env. With `or_get`, one that cannot be called is read."""
+        return self._each(lambda n: self.envs[n]._call(name, args, kwargs, or_get=or_get), indices)
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""
@@ -102,10 +116,16 @@ class EnvGroup:
         self._run(env._close() for env in self.envs)
 
     def _run(self, works: Iterable[Work[T]]) -> list[T]:
+        return run_all([env._guard for env in self.envs], works)
+
+    def _each(self, work: Callable[[int], Work[T]], indices: Iterable[int] | None) -> list[T]:
+        chosen = list(range(len(self.envs)) if indices is None else indices)
         try:
-            return drive(works)
-        except BaseException as error:
-            recover(self.envs, error, None)
+            if len({self.envs[index] for index in chosen}) < len(chosen):  # one call at a time
+                return [self._run([work(index)])[0] for index in chosen]
+            return self._run(map(work, chosen))
+        except KeyboardInterrupt:
+            self._is_in_step = False
             raise
 
     def _catch_up(self) -> None:
@@ -122,6 +142,78 @@ class EnvGroup:
         self.batcher = batcher_for(self._space, len(self.envs))
 
 
+def _step_all(
+    envs: Sequence[ResilientEnv],
+    actions: Sequence[Any],
+    resets: Resets,
+    put: Callable[[Any, int, Any], None] | None = None,
+    draft: Any = None,
+) -> list[Step]:
+    """Steps every env other than those in `resets`. Only what is not ready at once is submitted.
+
+    With `put`, each observation goes into the draft as it comes, and may then be read only until
+    that env's next call.
+    """
+    calls: Calls[Step] | None = None
+    steps: list[Any] = [None] * len(envs)
+    stepping = [n for n in range(len(envs)) if n not in resets] if resets else range(len(envs))
+    patience, borrow = envs[0]._patience, put is not None
+    try:
+        for index in stepping:
+            if (env := envs[index]._guard.running) is not None:
+                env.begin_step(actions[index])
+        for index, arguments in resets.items():
+            (calls := calls or _calls(envs)).submit(index, envs[index]._reset(*arguments))
+        for index in stepping:
+            env = envs[index]._guard.running
+            if env is None or (step := env.take_step(patience, borrow)) is None:
+                (calls := calls or _calls(envs)).submit(
+                    index, envs[index]._guard.finish_step(borrow)
+                )
+                patience = 0.0
+                continue
+            steps[index] = step
+            if put is not None:
+                put(draft, index, step[0])  # while the later ones still run
+        for index, step in calls.collect().items() if calls else ():
+            steps[index] = step
+            if put is not None:
+                put(draft, index, step[0])
+    except BaseException as error:
+        (calls or _calls(envs)).abandon(error)
+        raise
+    return steps
+
+
+def _calls(envs: Sequence[ResilientEnv]) -> Calls[Step]:
+    return Calls([env._guard for env in envs])
+
+
+@contextlib.contextmanager
+def run_ahead(
+    envs: Sequence[ResilientEnv], actions: Sequence[Any], resets: Resets
+) -> Iterator[None]:
+    """For a trainer that calls its envs in turn: makes its calls beforehand, side by side.
+
+    Inside the block, make each of those calls once. It then gives its result at once.
+
+    Args:
+        envs: The envs.
+        actions: One for each env. That of an env which is reset is ignored.
+        resets: The seed and the options for each env that is to be reset, by its index.
+    """
+    steps = _step_all(envs, actions, resets)
+    names = ["reset" if index in resets else "step" for index in range(len(envs))]
+    try:
+        for env, name, step in zip(envs, names, steps, strict=True):
+            result = (step[0], step[4]) if name == "reset" else step
+            vars(env)[name] = lambda *_, _result=result, **__: _result
+        yield
+    finally:
+        for env, name in zip(envs, names, strict=True):
+            vars(env).pop(name, None)
+
+
 def _plans(
     factory: Factory | Sequence[Factory], num_envs: int | None, options: EnvOptions
 ) -> list[EnvPlan]:
@@ -129,8 +221,6 @@ def _plans(
         if num_envs not in (None, len(factory)) or not factory:
             raise ConfigError(f"num_envs is {num_envs}, but there are {len(factory)} factories.")
         plans = [EnvPlan(each, options) for each in factory]
-        for plan in plans[1:]:
-            plan.spare_plan = plans[0]
     else:
         number = count("num_envs", num_envs, most=_MAX_ENVS)
         plans = [EnvPlan(factory, options)] * number  # type: ignore[arg-type]

@@ -1,27 +1,29 @@
-"""All that a guard needs of the world: the time, workers, and its pool if it has one."""
+"""All that a wrapper's envs need of the world: the time, workers, and the pool if there is one."""
 
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from envpool_mgr import _clock
 from envpool_mgr._backends.keeper import TAIL_BYTES
 from envpool_mgr._backends.process import last_lines, read_end, tree_memory
 from envpool_mgr._env.child.overwrites import file_time
-from envpool_mgr._env.driver import drive_beside
+from envpool_mgr._env.driver import background, is_exiting
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
-from envpool_mgr._env.process.worker import Answer, Worker
+from envpool_mgr._env.launcher import Launcher, WarmProcesses, join_warm_processes
+from envpool_mgr._env.messages import Answer
+from envpool_mgr._env.process.worker import Worker
 from envpool_mgr._env.reporter import PoolReporter, Reporter, SoloReporter
+from envpool_mgr._env.spec.building import BuildOptions
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
-from envpool_mgr._env.warm import WarmProcesses, first_ready, join_warm_processes, launch
-from envpool_mgr._pickling import dumps, loads
+from envpool_mgr._pickling import dumps, loads, pickled
 from envpool_mgr._pool import client
 from envpool_mgr._pool.pool import info_of
-from envpool_mgr._waiting import Signal, Work, block
+from envpool_mgr._waiting import Signal
 
 _env_numbers = itertools.count(1)
 
@@ -33,33 +35,41 @@ class Host:
     now = staticmethod(_clock.now)
     stopwatch = staticmethod(time.monotonic)
     memory_of = staticmethod(tree_memory)
-    beside = staticmethod(drive_beside)
+    in_background = staticmethod(background.run_soon)
+    is_exiting = staticmethod(is_exiting)
 
-    def __init__(self, plan: EnvPlan, *, has_siblings: bool) -> None:
-        self._plan, self.made_at = plan, file_time()
+    def __init__(self, plan: EnvPlan, launcher: Launcher, *, has_siblings: bool) -> None:
+        self.plan, self._launcher, self._made_at = plan, launcher, file_time()
         self._inline = ThreadWorker if has_siblings or plan.standby else InlineWorker
         self._pool = pool = info_of(plan.pool) if plan.pool else None
-        self._backend_rule = pool.fault_on if pool else None
         self._holder = f"env {next(_env_numbers)}"
         self._warm: WarmProcesses | None = None
         self.reporter: Reporter = PoolReporter(plan, pool) if pool else SoloReporter(plan)
+        background.open()
 
     async def load(self, deadline: float) -> tuple[Worker, Answer | None]:
         """A worker that has been asked to import the user's code, and its answer if that is in."""
-        plan, rule = self._plan, self._backend_rule
-        if plan.isolation == "none":
-            worker = self._inline()
-            worker.send("load", (plan.recipe, rule))
+        launcher, recipe = self._launcher, self.plan.recipe
+        if self.plan.isolation == "none":
+            (worker := self._inline()).send(launcher.load_call(recipe))
             return worker, None
         if self._warm is not None and (warm := self._warm.take()) is not None:
-            return await first_ready(warm, plan, rule, deadline)
-        return launch(plan, rule), None
+            return await launcher.first_ready(warm, recipe, deadline)
+        return launcher.launch(recipe), None
+
+    def build_options(
+        self, number: int, space: Any, needs_new_chance: bool, *, describes: bool
+    ) -> BuildOptions:
+        deadlines = self.plan.deadlines
+        return BuildOptions(deadlines, number, self._made_at, space, needs_new_chance, describes)
+
+    def copy_of(self, value: Any, what: str = "An argument") -> Any:
+        """What the env has got of a value. Without isolation that is the caller's own object."""
+        return loads(pickled(what, value)) if self.plan.isolation == "process" else value
 
     def keep_warm(self) -> None:
-        plan = self._plan
-        if self._warm is None and plan.warm_spares and plan.isolation == "process":
-            shared = plan.spare_plan or plan
-            self._warm = join_warm_processes(shared, self._backend_rule, user=id(self))
+        if self._warm is None and self.plan.warm_spares and self.plan.isolation == "process":
+            self._warm = join_warm_processes(self._launcher, user=id(self))
         if self._warm is not None:
             self._warm.refill()
 
@@ -92,17 +102,10 @@ class Host:
 
     async def recall(self) -> Description | None:
         """What the pool has heard from another wrapper with the same factory."""
-        key = self._pool and self._plan.recipe.key
+        key = self._pool and self.plan.recipe.key
         known = await client.recall(self._pool, key) if self._pool and key else None
         return loads(known) if known else None
 
     def remember(self, description: Description) -> None:
-        if self._pool is not None and (key := self._plan.recipe.key) is not None:
+        if self._pool is not None and (key := self.plan.recipe.key) is not None:
             client.remember(self._pool, key, dumps(description))
-
-    def is_exiting(self) -> bool:
-        return not threading.main_thread().is_alive()
-
-    def in_background(self, work: Work[None]) -> None:
-        """For the end of an env, which must not wait until the caller next comes by."""
-        threading.Thread(target=block, args=(work,), name="envpool-retire", daemon=False).start()

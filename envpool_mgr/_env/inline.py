@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
-from envpool_mgr._env.process.worker import Answer
+from envpool_mgr._env.messages import Answer
+from envpool_mgr._env.setup import Call
 from envpool_mgr._waiting import Signal, Wait
 
 _copy_array = functools.partial(np.ndarray.copy, order="K")
@@ -31,8 +32,8 @@ class InlineWorker:
         self.news = self._inner.news
         self.last_observation: Callable[[], Any] = lambda: None
 
-    def send(self, operation: str, args: tuple[Any, ...]) -> None:
-        self.is_idle, self._operation, self._args = False, operation, args
+    def send(self, call: Call) -> None:
+        self.is_idle, (self._operation, self._args) = False, call
 
     def send_step(self, action: Any) -> None:
         self.is_idle, self._operation, self._args = False, "step", (action,)
@@ -93,13 +94,13 @@ class ThreadWorker(InlineWorker):
         self._answers = queue.SimpleQueue[Answer | BaseException]()
         threading.Thread(target=self._serve, name="envpool-env", daemon=True).start()
 
-    def send(self, operation: str, args: tuple[Any, ...]) -> None:
-        super().send(operation, args)
+    def send(self, call: Call) -> None:
+        super().send(call)
         self._answered: Signal[None] = Signal()
         self._jobs.put(self._answered)
 
     def send_step(self, action: Any) -> None:
-        self.send("step", (action,))
+        self.send(Call("step", (action,)))
 
     def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
         try:

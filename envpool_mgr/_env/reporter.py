@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from envpool_mgr._core.commands import Reason
 from envpool_mgr._core.slot import Slot
-from envpool_mgr._env.episode import Episode
 from envpool_mgr._env.episode_file import EpisodeFile
 from envpool_mgr._env.faults import Fault, Symptom
 from envpool_mgr._env.journal_line import incident_of
-from envpool_mgr._env.recording import Call
+from envpool_mgr._env.recording import Recording
+from envpool_mgr._env.setup import MOST_CALLS
 from envpool_mgr._env.spec.plan import EnvPlan
+from envpool_mgr._errors import describe_error
 from envpool_mgr._observe.counts import Counts, Histogram, ResumeOutcome, Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.log_dir import LogDir
@@ -42,28 +45,50 @@ class Reporter(ABC):
         self._told: set[str] = set()
 
     def fault(
-        self, symptom: Symptom, operation: str, episode: Episode, claim: client.Claim | None
-    ) -> Fault:
+        self,
+        symptom: Symptom,
+        operation: str,
+        claim: client.Claim | None,
+        recording: Recording | None,
+        *,
+        seed: int | None,
+        is_lost: bool = False,
+        episode: int = 0,
+        step: int = 0,
+        recent_actions: tuple[Any, ...] = (),
+    ) -> tuple[Fault, Callable[[str], None]]:
+        """The fault, and a function that journals it once the env's stack is known.
+
+        `recording` has led up to it, and `is_lost` says that it costs an episode.
+        """
         assert symptom.kind is not None
         fault = Fault(
             kind=symptom.kind,
             detail=symptom.detail,
             operation=operation,
             time=time.time(),
-            episode=episode.number,
-            step=episode.steps,
-            seed=episode.seed,
-            recent_actions=tuple(episode.actions),
+            episode=episode,
+            step=step,
+            seed=seed,
+            recent_actions=recent_actions,
             slot=claim.slot if claim else None,
             generation=claim.generation if claim else None,
             endpoint=claim.endpoint if claim else None,
             exit_code=symptom.exit.code if symptom.exit else claim.exit_code if claim else None,
         )
         self.tally.counts.faults[fault.kind] += 1
-        advice = self._episode_is_lost() if episode.is_running and not self._plan.resume else ""
+        advice = self._episode_is_lost() if is_lost else ""
         self._send(None)
-        logger.warning("Fault in %r, episode %d: %s.%s", self.name, episode.number, fault, advice)
-        return fault
+        logger.warning("Fault in %r, episode %d: %s.%s", self.name, episode, fault, advice)
+        has_folder = self._plan.pool or self._plan.log_dir
+        calls = recording.calls() if recording and has_folder else None
+
+        def journal(stack: str) -> None:
+            holder = claim.holder if claim else None
+            incident = incident_of(fault, symptom, pool=self.name, holder=holder, stack=stack)
+            self._send(incident, EpisodeFile.of(self._plan, calls).encoded() if calls else None)
+
+        return fault, journal
 
     def resume_ended(self, fault: Fault, outcome: ResumeOutcome, why: str) -> None:
         self.tally.counts.resumes[outcome] += 1
@@ -77,40 +102,35 @@ class Reporter(ABC):
             )
         self._send(None)
 
-    def journal(
-        self,
-        fault: Fault,
-        cause: Symptom,
-        claim: client.Claim | None,
-        calls: list[Call] | None,
-        stack: str,
-    ) -> None:
-        plan, holder, episode = self._plan, claim.holder if claim else None, None
-        if calls is not None and (plan.pool or plan.log_dir):
-            episode = EpisodeFile(
-                step_timeout=plan.step_timeout,
-                reset_timeout=plan.reset_timeout,
-                tick=plan.tick_key,
-                is_multi_agent=plan.multi_agent,
-                calls=list(calls),
-            ).encoded()
-        self._send(incident_of(fault, cause, pool=self.name, holder=holder, stack=stack), episode)
-
     def warn(self, what: str) -> None:
         logger.warning("An env of %r %s.", self.name, what)
 
-    def overwritten(self, path: str) -> None:
-        if self._is_first("overwritten"):
+    def overwritten(self, path: str | None) -> None:
+        if path and self._is_first("overwritten"):
             self.warn(
                 f"has replaced another, and overwritten {path!r}, which was written during this "
                 "run. In the factory, put envpool_mgr.replacement_number() in the names of files"
             )
 
-    def keeps_its_env(self) -> None:
-        if self._is_first("unique"):
+    def forgot(self, uncarried: list[str], incomplete: Iterable[str] = ()) -> None:
+        """Tells once of what a new env lacks."""
+        if uncarried and self._is_first("uncarried"):
+            names = json.dumps([*self._plan.carry, *uncarried], ensure_ascii=False)
             self.warn(
-                "is not traded for a standby, since one of its methods has been called, and may "
-                "have changed it. Set an attribute instead, or put what you ask for in the info"
+                f"has replaced another, and forgotten {', '.join(uncarried)}, which that one had "
+                f"changed by itself. To keep them, pass carry={names}"
+            )
+        for method in filter(self._is_first, incomplete):
+            self.warn(
+                f"has replaced another, and its simulator has had only the latest calls of "
+                f"{method}(), since no more than {MOST_CALLS} or 64 MiB are kept"
+            )
+
+    def refused(self, method: str, error: BaseException) -> None:
+        if self._is_first(f"refused {method}"):
+            self.warn(
+                f"has replaced another, and lacks what {method}() did to that one: the same call "
+                f"now raises {describe_error(error)}"
             )
 
     def env_began(self, pid: int | None) -> None:  # noqa: B027  (a pool's slots are its servers)

@@ -1,21 +1,23 @@
-"""Replays an episode that a fault has cut on a fresh env, and takes it on from there."""
+"""Replays an episode that a fault has cut on a new env, and does there what has failed."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from envpool_mgr._env.episode import snapshot
-from envpool_mgr._env.faults import Faulted, OutOfTime, Raised
-from envpool_mgr._env.recording import Call
+from envpool_mgr._env.bring_up import Differs
+from envpool_mgr._env.episode import Episodes, Seeds
+from envpool_mgr._env.faults import Fault, Faulted, OutOfTime, Raised
+from envpool_mgr._env.host import Host
+from envpool_mgr._env.leased_env import LeasedEnv
+from envpool_mgr._env.recording import Recording
+from envpool_mgr._env.succession import Succession
 from envpool_mgr._errors import PoolUnavailable, describe_error
+from envpool_mgr._observe.counts import ResumeOutcome
 
-if TYPE_CHECKING:
-    from envpool_mgr._env.digests import Digest
-    from envpool_mgr._env.guard import Guard
-    from envpool_mgr._env.host import Host
-    from envpool_mgr._env.spec.plan import EnvPlan
-    from envpool_mgr._observe.counts import ResumeOutcome
+T = TypeVar("T")
+Request = Callable[[LeasedEnv], Awaitable[T]]
 
 _MOST_REPLAYS = 3
 # After so many replays in a row have differed, the env is taken to be one that does not replay.
@@ -23,126 +25,92 @@ _MOST_DIFFERENCES = 3
 
 
 @dataclasses.dataclass(eq=False)
-class _Abandoned(Exception):
+class _NotResumed(Exception):
     outcome: ResumeOutcome
     why: str
 
 
 class Resumer:
-    """Like the guard, it does no I/O."""
-
-    def __init__(self, plan: EnvPlan, host: Host, guard: Guard) -> None:
-        self._plan, self._host, self._guard = plan, host, guard
+    def __init__(self, host: Host, envs: Succession, episodes: Episodes, seeds: Seeds) -> None:
+        self._host, self._envs, self._episodes, self._seeds = host, envs, episodes, seeds
         self._differences = 0
 
     async def resume(
-        self, faulted: Faulted, failed: Call, space: Any, borrow: bool = False
-    ) -> tuple[Any, ...] | None:
-        """The answer to the call that has failed, or None if its episode stays cut."""
-        guard, fault, news = self._guard, self._guard.last_fault, self._guard.news
-        assert fault is not None
+        self, fault: Fault, faulted: Faulted, redo: Request[T], ended: Callable[[Fault], None]
+    ) -> T | None:
+        """None if the episode stays cut. However this ends, `ended` gets the fault's last form."""
+        envs, now, limit = self._envs, self._host.now, self._host.plan.resume_timeout
         outcome: ResumeOutcome = "failed"
-        why, guard.give_up_at = "it was interrupted", self._host.now() + self._plan.resume_timeout
+        why, until = "it was interrupted", now() + limit
         try:
-            answer = await self._replay_and_redo(faulted, failed, space, borrow)
+            answer = await self._replay(fault, faulted, redo, until)
             outcome = "resumed"
+            return answer
         except Raised:  # that is what the call really does
-            outcome, why = "resumed" if guard.state == "ready" else "failed", "the env has raised"
+            outcome, why = "resumed" if envs.ready() else "failed", "the env has raised"
             raise
-        except _Abandoned as abandoned:
-            answer, outcome, why = None, abandoned.outcome, abandoned.why
-        except (OutOfTime, PoolUnavailable):
-            answer, outcome = None, "timeout"
-            why = f"it took longer than resume_timeout={self._plan.resume_timeout:g} s"
+        except _NotResumed as stop:
+            outcome, why = stop.outcome, stop.why
+        except (OutOfTime, PoolUnavailable) as error:
+            outcome, why = "timeout", f"it took longer than resume_timeout={limit:g} s"
+            if isinstance(error, PoolUnavailable) and now() < until - 0.5:  # it did not wait
+                outcome, why = "failed", str(error).rstrip(".")
         finally:
-            was_tried = outcome in ("resumed", "reproduced") and failed.operation == "step"
-            fault = dataclasses.replace(
-                fault,
-                resumed=outcome == "resumed",
-                reproduced=outcome == "reproduced" if was_tried else None,
-            )
-            guard.end_replay(fault, None if outcome == "skipped" else news)
+            if outcome == "resumed" and envs.env is not None:
+                envs.env.end_replay()
+            elif outcome != "skipped":
+                envs.dismiss("worked")
+            was_tried = outcome in ("resumed", "reproduced") and fault.operation == "step"
+            reproduced = outcome == "reproduced" if was_tried else None
+            fault = dataclasses.replace(fault, resumed=outcome == "resumed", reproduced=reproduced)
+            self._episodes.learn_outcome(fault)
             self._host.reporter.resume_ended(fault, outcome, why)
-        return answer
+            ended(fault)
+        return None
 
-    async def _replay_and_redo(
-        self, faulted: Faulted, failed: Call, space: Any, borrow: bool
-    ) -> tuple[Any, ...]:
-        guard, first = self._guard, self._guard.last_fault
-        assert first is not None
-        if why := self._obstacle():
-            raise _Abandoned("skipped", why)
-        first_is_elsewhere = faulted.symptom.is_elsewhere
+    async def _replay(self, first: Fault, faulted: Faulted, redo: Request[T], until: float) -> T:
+        envs, recording, is_elsewhere = self._envs, self._recording(), faulted.symptom.is_elsewhere
         for _ in range(_MOST_REPLAYS):
-            guard.dismiss("worked" if faulted.symptom.is_elsewhere else "suspect")
-            is_redo = False
+            envs.dismiss("worked" if faulted.symptom.is_elsewhere else "suspect", str(first))
             try:
-                if await self._open(space):
-                    await self._replay()
-                    is_redo = True
-                    return await guard.replay(*failed, borrow=borrow, is_redo=True)
+                env = await envs.open(until, has_run=True, along=recording)
             except Faulted as again:
-                faulted, claim = again, guard.tenure.claim
-                if is_redo and (first_is_elsewhere or again.symptom.is_elsewhere):
-                    raise _Abandoned("failed", "a service that it needs is out") from None
-                # The server may only have passed its probe. The pool restarts it this time.
-                is_same = claim and (claim.slot, claim.generation) == (first.slot, first.generation)
-                if is_redo and not is_same:
-                    raise _Abandoned("reproduced", "it has failed there again") from None
-                if not is_redo:
-                    guard.end_watches()
-        raise _Abandoned("failed", f"{_MOST_REPLAYS} replays have met faults")
-
-    def _obstacle(self) -> str | None:
-        if self._differences >= _MOST_DIFFERENCES:
-            return "the env does not replay"
-        if self._guard.episode.is_over_budget:
-            return "the fault budget is used up"
-        return self._guard.episode.recording.gap
-
-    async def _open(self, space: Any) -> bool:
-        """Gets an env as far as its reset. False if it is worth trying another."""
-        guard, recording = self._guard, self._guard.episode.recording
-        try:
-            await guard.load(space)
-            await guard.lease(guard.give_up_at)
-            await guard.build(recording.start.attributes, False, recording.start)
-            for call in recording.start.calls:
-                await guard.replay(*call)
-            step = await guard.replay("reset", (recording.seed, snapshot(recording.options)))
-        except Raised as raised:
-            if guard.end_watches():  # a late env may hold a port that this one needs
-                return False
-            raise _Abandoned("failed", f"a new env raised {describe_error(raised.error)}") from None
-        guard.tenure.episode_began(guard.episode.seeds)
-        self._verify(recording.first, step, "its reset")
-        return True
-
-    async def _replay(self) -> None:
-        guard, recording = self._guard, self._guard.episode.recording
-        (entries, digests), saved = recording.to_replay(), recording.snapshot
-        number = first = saved.steps if saved else 0
-        try:
-            for entry in entries:
-                if type(entry) is Call:
-                    await guard.replay(entry.operation, snapshot(entry.args))
+                faulted = again
+                envs.end_watches()
+                continue
+            except Raised as raised:
+                if envs.end_watches():  # a late env may hold a port that this one needs
                     continue
-                if saved is not None and number == first:
-                    await guard.replay("restore", (saved,))
-                step = await guard.replay("step", (snapshot(entry),))
-                self._verify(digests[number - first], step, f"step {number + 1}")
-                number += 1
-        except Raised as raised:
-            raise self._differs(f"step {number + 1}", describe_error(raised.error)) from None
-        self._differences = 0
+                why = f"a new env raised {describe_error(raised.error)}"
+                raise _NotResumed("failed", why) from None
+            except Differs as differs:
+                raise self._differed(differs) from None
+            self._differences = 0
+            env.episode_began(self._seeds.rng)
+            try:
+                return await redo(env)
+            except Faulted as again:
+                faulted, claim = again, again.claim
+            if is_elsewhere or faulted.symptom.is_elsewhere:
+                raise _NotResumed("failed", "a service that it needs is out")
+            # The same server may only have passed its probe. The pool restarts it this time.
+            if not claim or (claim.slot, claim.generation) != (first.slot, first.generation):
+                raise _NotResumed("reproduced", "it has failed there again")
+        raise _NotResumed("failed", f"{_MOST_REPLAYS} replays have met faults")
 
-    def _verify(self, first: Digest, step: Any, where: str) -> None:
-        assert self._plan.digester is not None
-        if part := self._plan.digester.difference(first, step):
-            raise self._differs(where, part)
+    def _recording(self) -> Recording:
+        recording = self._episodes.recording
+        assert recording is not None
+        if self._differences >= _MOST_DIFFERENCES:
+            raise _NotResumed("skipped", "the env does not replay")
+        if self._episodes.is_over_budget:
+            raise _NotResumed("skipped", "the fault budget is used up")
+        if recording.gap:
+            raise _NotResumed("skipped", recording.gap)
+        return recording
 
-    def _differs(self, where: str, part: str) -> _Abandoned:
-        why = f"its replay differs at {where}, in {part}"
+    def _differed(self, differs: Differs) -> _NotResumed:
+        why = f"its replay differs at {differs.where}, in {differs.part}"
         self._differences += 1
         if self._differences == _MOST_DIFFERENCES:
             self._host.reporter.warn(
@@ -150,4 +118,4 @@ class Resumer:
                 f"resumed. The last time, {why}. Seed all of its chance in reset, or have "
                 "resume_key pick what must match"
             )
-        return _Abandoned("differed", why)
+        return _NotResumed("differed", why)

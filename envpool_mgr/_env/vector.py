@@ -198,13 +198,8 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute; or, if that is callable, what it returns."""
-
-        def call_one(index: int) -> Any:
-            found = self._group.envs[index].get_wrapper_attr(name)
-            return found(*args, **kwargs) if callable(found) else found
-
         self._await_all()
-        return tuple(self._group.each(call_one))
+        return tuple(self._group.call(name, args, kwargs, or_get=True))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -216,7 +211,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         if len(values) != self.num_envs:
             raise ConfigError(f"There are {self.num_envs} envs, but {len(values)} values.")
         self._await_all()
-        self._group.each(lambda i: self._group.envs[i].set_wrapper_attr(name, values[i]))
+        self._group.set(name, values)
 
     def serve_metrics(
         self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
@@ -251,12 +246,12 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
     def _await_all(self) -> None:
         """An env takes one call at a time. The results stay in the queue."""
         if self._first_ready is not None:
-            self._first_ready.wait_for(self.num_envs)
+            self._first_ready.wait_for_all()
 
     def _end_async(self) -> None:
         first_ready, self._first_ready = self._first_ready, None
         if first_ready is not None:
-            first_ready.close()
+            first_ready.abandon(None)
 
     def _batch_infos(self, own_infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
         infos: dict[str, Any] = {}

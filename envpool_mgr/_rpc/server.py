@@ -18,8 +18,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import is_authorized, required_token
-from envpool_mgr._env.child.old_gym import as_gymnasium
 from envpool_mgr._env.child.simulators import OwnSimulators, SimulatorLost
+from envpool_mgr._env.spec.old_gym import as_gymnasium
 from envpool_mgr._errors import ConfigError, describe_error, printable
 from envpool_mgr._rpc import schema
 from envpool_mgr._rpc.spaces import write_space

@@ -35,7 +35,7 @@ def test_it_equals_the_bare_env_and_each_cut_is_marked(make_env, tmp_path, monke
     assert env.last_fault is None
     for _ in range(2):
         env.reset()
-        kill((simulator_of(name) or env._guard.tenure.worker).pid)
+        kill((simulator_of(name) or env._guard.envs.env.worker).pid)
         assert env.step(env.action_space.sample())[2:] == (False, True, {FAULT_KEY: "crash"})
         assert env.last_fault.exit_code == -9
     assert data_equivalence(play(env), expected, exact=True)
@@ -49,10 +49,10 @@ def test_with_resume_kills_change_nothing(make_env, tmp_path, monkeypatch, name,
 
     def strike(number):
         if number in (5, steps - 5):
-            kill((simulator_of(name) or env._guard.tenure.worker).pid)
-            episodes.append(env._guard.episode.number)
+            kill((simulator_of(name) or env._guard.envs.env.worker).pid)
+            episodes.append(env._guard.episodes.number)
 
-    calm, first = play(env, steps), env._guard.episode.number + 1
+    calm, first = play(env, steps), env._guard.episodes.number + 1
     assert data_equivalence(play(env, steps, strike), calm, exact=True)
     assert first == episodes[0] < episodes[1]
     assert env._reporter.status().counts.resumes["resumed"] == 2

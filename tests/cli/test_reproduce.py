@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,6 +55,13 @@ def test_on_a_pool_it_starts_a_server_of_its_own(tmp_path):
     assert len(read_incidents(tmp_path / "logs")) == before
 
 
+def test_an_episode_file_of_version_1_is_run_as_it_was(tmp_path):
+    shutil.copytree(Path(__file__).with_name("data") / "logs-v1", tmp_path / "logs")
+    output = cli(tmp_path, "reproduce", ENV, "--journal", "logs", "--script", "bug.py")
+    assert "came back, at the same place" in output
+    assert "env.get_wrapper_attr('jump')(*(), **{'by': 2})" in (tmp_path / "bug.py").read_text()
+
+
 def episode(*calls):
     return EpisodeFile(
         step_timeout=1, reset_timeout=1, tick=None, is_multi_agent=False, calls=list(calls)
@@ -71,7 +80,8 @@ def test_values_come_back_exactly_from_the_file_and_from_the_script(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": 3},
+        {"calls": [["write", [0, "x; import os", 1]]]},
         {"calls": [["exec", ["x"]]]},
         {"calls": [["step", [{"numpy": ["O", None, [1]]}]]]},
         {"calls": 3},

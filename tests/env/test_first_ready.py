@@ -132,7 +132,7 @@ class Level(Puppet):
 
 
 def await_standbys(wrapper):
-    for standby in wrapper._standbys._all:
+    for standby in wrapper._guard.standbys.places:
         until(lambda done=standby.done: done.is_set)
 
 
@@ -150,10 +150,10 @@ def test_a_standby_takes_over_and_what_is_set_or_carried_is_honoured(make_env, t
         stub.finish_episode(env)
         await_standbys(env)
         ahead = set(tmp_path.glob("reset-*"))
-        before = env._guard.tenure
+        before = env._guard.envs.env
         observation, info = env.reset()
         levels.append(observation[0])
-        traded.append(env._guard.tenure is not before)
+        traded.append(env._guard.envs.env is not before)
         assert tmp_path / f"reset-{info['seed']}" in ahead
     assert (levels, traded) == ([0, 0, 3, 3, 3, 3], [True, True, False, True, True, True])
     assert env.get_wrapper_attr("episode_count") == 6
@@ -167,7 +167,7 @@ def test_a_seeded_run_with_standbys_repeats():
                 if waits:
                     await_standbys(envs._group.envs[0])
                 seen.append(envs.step(np.ones(3, int))[:4])
-                pids |= {env._guard.tenure.worker.pid for env in envs._group.envs}
+                pids |= {env._guard.envs.env.worker.pid for env in envs._group.envs}
         return seen, pids
 
     (traded, pids), (hasty, _) = run(True), run(False)

@@ -90,7 +90,7 @@ def test_an_input_that_crashes_the_envs_own_process_is_named(make_env):
 
 
 def test_an_outage_is_not_blamed_on_the_input(make_pool, make_env, tmp_path, monkeypatch):
-    monkeypatch.setattr("envpool_mgr._env.failover._HOPELESS_SECONDS", 100)  # on a busy machine
+    monkeypatch.setattr("envpool_mgr._env.giving_up._HOPELESS_SECONDS", 100)  # on a busy machine
     pool = make_pool(size=2, max_backoff=0.05)
     env = make_env(stub.Client, pool=pool, isolation="none")
     (tmp_path / "outage").touch()

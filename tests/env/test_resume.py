@@ -70,7 +70,7 @@ def test_pooled_servers_are_killed_and_frozen(make_pool, make_env):
     def harm(number):
         if number in harms:
             pool.wait_ready(60)
-            ours = env._guard.tenure.claim.slot
+            ours = env._guard.envs.env.claim.slot
             harms[number](pool.status().slots[ours].pid)
 
     calm = play(make_env("CartPole-v1", resume=True), 200)

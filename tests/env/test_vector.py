@@ -256,7 +256,9 @@ def test_one_spare_serves_the_whole_vector_env(make_envs, factory):
     envs.step(acts(0, segfault, 0))
     assert envs.step(acts(0, 0, 0))[4]["pid"][1] == spare
     until(lambda: len(children()) == 4)
-    assert envs._group.envs[1]._failover.built.render_mode == (None if factory is Puppet else "a")
+    assert envs._group.envs[1]._guard.envs.spaces.built.render_mode == (
+        None if factory is Puppet else "a"
+    )
 
 
 def test_envs_that_raise_at_once_are_diagnosed_side_by_side(make_envs, make_pool, tmp_path):

@@ -42,16 +42,13 @@ def test_a_swap_takes_a_process_that_has_done_its_imports(make_env, factory, tmp
     assert not is_alive(spare)
 
 
-@pytest.mark.parametrize("change", ["killed", "frozen", "environment"])
-def test_a_spare_that_will_not_do_is_passed_over(make_env, factory, tmp_path, monkeypatch, change):
+@pytest.mark.parametrize("change", [kill, freeze])
+def test_a_spare_that_will_not_do_is_passed_over(make_env, factory, tmp_path, change):
     env = make_env(factory)
     env.reset()
     spare = importer(tmp_path, 1)
     until(lambda: psutil.Process(spare).status() == psutil.STATUS_SLEEPING)
-    if change == "environment":
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
-    else:
-        (kill if change == "killed" else freeze)(spare)
+    change(spare)
     assert swap(env) != spare
     assert env.last_fault.operation == "step"
     until(lambda: not is_alive(spare))
@@ -71,7 +68,7 @@ def test_the_option_says_how_many_stand_by(make_env, warm_spares):
     before = set(psutil.Process().children())
     env = make_env(Puppet, warm_spares=warm_spares)
     env.reset()
-    until(lambda: "envpool-warm" not in [thread.name for thread in threading.enumerate()])
+    until(lambda: "envpool-background" not in [thread.name for thread in threading.enumerate()])
     assert len(set(psutil.Process().children()) - before) == 1 + warm_spares
     env.close()
     env.reset()

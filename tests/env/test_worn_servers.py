@@ -47,7 +47,7 @@ def test_a_client_of_your_own_reports_its_steps(make_pool):
 def test_a_server_that_dies_at_each_first_use_is_given_up_with_its_output(
     make_pool, make_env, monkeypatch
 ):
-    monkeypatch.setattr("envpool_mgr._env.failover._HOPELESS_SECONDS", 0)
+    monkeypatch.setattr("envpool_mgr._env.giving_up._HOPELESS_SECONDS", 0)
     source = "import socket; socket.create_server(('{host}', {port})).accept(); open('no such map')"
     backend = Command([stub.SERVER[0], "-Sc", source], probe=lambda at: is_listening(at.port))
     with pytest.raises(PoolUnavailable, match=r"first use(?s:.*)no such map"):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from envpool_mgr import FAULT_KEY
-from tests.guard.world import described, fates
+from tests.guard.world import TROUBLES, described, fates
 
 
 class Run:
@@ -84,7 +84,7 @@ def test_no_more_than_three_are_watched_and_close_ends_them():
     for _ in range(5):
         run.warm_up(60).meet("hang")
     assert sum(not worker.is_ended for worker in run.world.workers) == 4
-    run.world.run(run.world.failover.close())
+    run.world.run(run.world.guard.close())
     assert all(worker.is_freed for worker in run.world.workers)
 
 
@@ -110,3 +110,18 @@ def test_a_slow_reset_is_cut_once_and_is_no_poison(capacity, outcome):
         world.reset(seed)
     assert [claim.outcome for claim in world.claims] == [outcome, None]
     assert "the learned 2 s" in world.guard.last_fault.detail
+
+
+def test_an_answer_that_has_waited_for_the_caller_teaches_nothing():
+    run = Run().warm_up(10)
+    run.world.guard.timing.set_learning(False)
+    assert run.meet("pause") == (True, 7)
+    assert run.warm_up().meet("hang") == (False, 0.5)
+
+
+def test_a_late_env_that_then_crashes_was_not_merely_slow():
+    run = Run().warm_up()
+    run.meet("hang")
+    run.world.workers[0].answer = TROUBLES["crash"]
+    run.world.sleep(1)
+    assert (run.world.claims[0].outcome, run.warm_up(1).meet("hang")) == ("suspect", (False, 0.5))

@@ -6,7 +6,7 @@ import pytest
 from envpool_mgr import FAULT_KEY, FaultBudgetExceeded
 from envpool_mgr._env import recording
 from envpool_mgr._env.recording import Snapshot
-from tests.guard.world import Bug, described, fates
+from tests.guard.world import Bug, asked_of, described, fates
 
 
 def resuming(fate=lambda what: "ok", **options):
@@ -19,22 +19,19 @@ def outcomes(world):
     return {name: n for name, n in world.reporter.tally.counts.resumes.items() if n}
 
 
-def commands_of(worker):
-    return [(op, args[0]) for op, args in worker.commands if op not in ("load", "expect", "build")]
-
-
 @pytest.mark.parametrize("trouble", ["crash", "hang", "bad_data", "elsewhere"])
 def test_every_call_is_replayed_in_order_and_the_step_is_real(trouble):
     world = described(fates(step=f"ok ok {trouble}"), resume=True)
-    world.run(world.failover.call("call_method", "early"))
+    world.call("early")
     world.reset(7)
     world.step(0)
-    world.run(world.failover.set_attribute("x", 1, True))
-    world.run(world.failover.call("call_method", "late"))
+    world.set("x", 1)
+    world.call("late")
+    world.call("get masks")
     world.step(1)
     observation, *rest = world.step(2)
     assert (observation[3], rest) == ((7, 0, "late", 1, 2), [1.0, False, False, {}])
-    assert commands_of(world.workers[1]) == [
+    assert asked_of(world.workers[1]) == [
         ("call_method", "early"),
         *(("reset", 7), ("step", 0), ("set_attr", "x"), ("call_method", "late")),
         *(("step", 1), ("step", 2)),
@@ -106,7 +103,7 @@ def test_a_resume_key_that_raises_is_the_users_bug():
 
 def test_a_fault_in_a_method_is_resumed_too():
     world = resuming(fates(call_method="crash"))
-    assert world.run(world.failover.call("call_method", "m", repeatable=False)) == ("m",)
+    assert world.call("m") == "m"
     assert world.step(0)[0][3] == (7, "m", 0)
     assert (world.guard.last_fault.resumed, world.guard.last_fault.reproduced) == (True, None)
 
@@ -156,24 +153,45 @@ def test_past_its_limit_an_episode_resumes_only_from_a_snapshot(monkeypatch, has
     monkeypatch.setattr(recording, "MOST_STEPS", 20)
     monkeypatch.setattr(recording, "_LOOK_ENTRIES", 2)
     world = resuming(fates(step="ok " * 58 + "crash"))
-    world.run(world.failover.set_attribute("x", 1, True))
-    world.run(world.failover.call("call_method", "m"))
+    world.set("x", 1)
+    world.call("m")
     for number in range(58):
         if has_snapshots and number % 5 == 0:
             world.workers[0].news["snapshot"] = Snapshot(number, world.workers[0].history)
         world.step(number)
-        assert len(world.guard.episode.recording.entries) <= 22
+        assert len(world.guard.episodes.recording.entries) <= 22
     assert (FAULT_KEY not in world.step(58)[4]) == has_snapshots
     if has_snapshots:
-        operations = [operation for operation, _ in commands_of(world.workers[1])]
-        assert operations == ["reset", "set_attr", "restore", *["step"] * 4]
+        operations = [operation for operation, _ in asked_of(world.workers[1])]
+        assert operations == ["reset", "set_attr", "call_method", "restore", *["step"] * 4]
 
 
 def test_large_actions_count_against_the_limit():
     world = resuming()
-    record, action = world.guard.episode.recording, {"image": np.zeros(2**20, np.uint8)}
+    record, action = world.guard.episodes.recording, {"image": np.zeros(2**20, np.uint8)}
     for _ in range(33):
         record.entries.append(action)
-        if len(record.entries) >= record.look_at:
-            record.look({})
-    assert (record.entries, "MiB" in record.gap) == ([], True)
+        record.add_result((np.zeros(4), 0, 0, 0, {}), None)
+    assert (len(record.entries), "MiB" in record.gap) == (10, True)
+
+
+def test_a_pool_that_has_closed_is_no_time_out(caplog):
+    caplog.set_level("INFO", "envpool_mgr")
+    world = resuming(fates(step="crash", lease="ok refused"))
+    assert FAULT_KEY in world.step(0)[4]
+    assert (outcomes(world), "is cut: no instance" in caplog.text) == ({"failed": 1}, True)
+
+
+def test_a_method_that_draws_is_replayed_and_is_no_part_of_the_setup():
+    world = resuming(fates(step="crash"))
+    world.call("get any")
+    world.step(0)
+    assert asked_of(world.workers[1])[1] == ("call_method", "get any")
+    assert world.guard.envs.setup.changes == ()
+
+
+def test_a_change_that_the_replay_refuses_is_a_difference():
+    world = resuming(fates(step="crash", apply="bug"))
+    world.call("m")
+    assert FAULT_KEY in world.step(0)[4]
+    assert outcomes(world) == {"differed": 1}

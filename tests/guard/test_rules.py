@@ -7,8 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable
-from envpool_mgr._env.episode import snapshot
 from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.recording import copy_of
 from envpool_mgr._env.verdict import with_actions
 from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World, described, fates
 
@@ -107,11 +107,11 @@ def test_bad_data_is_the_policys_even_some_steps_after_its_action(action):
 
 
 def test_options_are_blamed_for_a_shape_only_if_the_env_is_right_without_them():
-    world = described(fates(reset="ok misfit ok misfit"))
+    world = described(fates(reset="ok misfit misfit"))
     world.reset()
     with pytest.raises(ConfigError, match="spaces changed"):
         world.reset(options={"size": 3})
-    world = described(fates(reset="ok misfit misfit"))
+    world = described(fates(reset="ok misfit", try_reset="misfit"))
     world.reset()
     world.reset(options={"size": 3})
     assert len(world.workers) == 2
@@ -121,8 +121,9 @@ def test_a_replacement_is_told_its_number_and_what_is_carried_and_may_overwrite_
     world = described(fates(step="crash crash"))
     for number in range(3):
         world.reset()
-        briefing = dict(world.workers[-1].commands)["build"][1]
-        assert (briefing.replacement_number, briefing.carried) == (number, number or None)
+        [options] = (commands := dict(world.workers[-1].commands))["build"]
+        assert (options.replacement_number, options.needs_new_chance) == (number, number > 0)
+        assert commands.get("take_over", (0,)) == (number,)
         world.workers[-1].news |= {"carried": number + 1, "overwritten": "log.csv"}
         world.step(number)
     assert len(world.reporter.warnings) == 1
@@ -138,15 +139,12 @@ def test_attempts_back_off_and_end_at_acquire_timeout():
 
 def test_an_input_is_blamed_only_if_another_works_on_the_same_instance():
     with pytest.raises(PoisonInput, match="seed=13"):
-        described(fates(reset="crash crash ok crash")).reset(13)
-    assert described(fates(reset="crash crash crash crash crash")).reset(13)[0][2] == 13
+        described(fates(reset="crash crash crash")).reset(13)
+    assert described(fates(reset="crash " * 4, try_reset="crash")).reset(13)[0][2] == 13
 
 
-def test_a_reset_of_our_own_may_be_refused_but_a_bug_that_cost_the_env_raises():
-    troubles = "crash crash bug ok"
-    assert described(fates(reset=troubles)).reset(13)[0][2] == 13
-    with pytest.raises(Bug):
-        described(fates(reset=troubles, probe="hang ok")).reset(13)
+def test_a_reset_of_our_own_may_be_refused():
+    assert described(fates(reset="crash crash", try_reset="bug")).reset(13)[0][2] == 13
 
 
 @pytest.mark.parametrize("probe", ["ok", "hang"])
@@ -154,61 +152,43 @@ def test_a_factory_that_crashes_is_hopeless_unless_its_server_is_down(probe):
     world = World(fates(build="crash " * 5, probe=f"{probe} " * 5), acquire_timeout=100)
     if probe == "ok":
         with pytest.raises(ConfigError, match="3 times"):
-            world.run(world.failover.describe())
+            world.run(world.guard.describe())
     else:
-        world.run(world.failover.describe())
+        world.run(world.guard.describe())
         assert len(world.workers) == 6
 
 
 def test_no_env_is_built_for_spaces_that_another_wrapper_found_meanwhile():
     world = World(fates(lease="slow"))
     world.at(1, lambda: world.remember(DESCRIPTION))
-    world.run(world.failover.describe())
-    assert (world.failover.description, world.claims[0].outcome) == (DESCRIPTION, "unused")
+    world.run(world.guard.describe())
+    assert (world.guard.envs.spaces.shown, world.claims[0].outcome) == (DESCRIPTION, "unused")
 
 
 def test_remembered_spaces_give_way_to_the_first_env_even_in_a_fork():
     stale = DESCRIPTION._replace(observation_space=spaces.Discrete(2))
-    parent, world = World(known=stale), World(known=stale)
-    parent.run(parent.failover.describe())
-    world.failover.inherit(parent.failover)
+    parent = World(known=stale)
+    parent.run(parent.guard.describe())
+    world = World(known=stale, parents=parent.guard)
     world.reset()
-    assert world.failover.description == world.known == DESCRIPTION
-    assert "expect" not in dict(world.workers[0].commands)
+    assert world.guard.envs.spaces.shown == world.known == DESCRIPTION
+    assert dict(world.workers[0].commands)["build"][0].observation_space is None
     [warning] = world.reporter.warnings
     assert "remembered Discrete(2)" in warning
-
-
-def test_early_calls_are_made_again_with_the_attributes_that_they_first_saw():
-    world = described(fates(reset="crash"))
-    world.run(world.failover.set_attribute("level", 1, True))
-    world.run(world.failover.call("call_method", "load", repeatable=False))
-    world.run(world.failover.set_attribute("level", 2, True))
-    world.reset()
-    (_, built), *later = world.workers[-1].commands[-4:-1]
-    assert built[2] == {"level": 1}
-    assert later == [("call_method", ("load",)), ("set_attr", ("level", 2, True))]
 
 
 def test_a_lease_that_is_asked_back_during_an_early_call_goes_back_after_it():
     world = described(fates(call_method="slow"))
     world.at(0.5, lambda: world.claims[0].reclaimed.set())
-    world.run(world.failover.call("call_method", "load", repeatable=False))
+    world.call("load")
     world.sleep(1)
     assert world.claims[0].outcome == "worked"
 
 
-def test_past_a_thousand_early_calls_the_lease_is_kept():
-    world = described()
-    for number in range(1002):
-        world.run(world.failover.call("call_method", number, repeatable=False))
-        assert world.claims[0].is_offered == (number < 1000)
-
-
 def test_an_attribute_that_the_env_refuses_is_not_set_on_replacements():
     world = described()
-    assert not world.run(world.failover.set_attribute("absent", 1, False))
-    assert world.failover.attributes == {}
+    assert not world.run(world.guard.set_attribute("absent", 1, False))
+    assert world.guard.envs.setup.changes == ()
 
 
 def test_the_budget_counts_only_the_window():
@@ -235,8 +215,8 @@ def test_a_penalty_must_be_a_finite_number(reward):
         world.step(0)
 
 
-def test_a_snapshot_outlasts_changes_and_never_fails():
+def test_a_copy_outlasts_changes_and_never_fails():
     action, lock = {"steer": np.zeros(1), "gears": [1]}, threading.Lock()
-    kept = snapshot(action)
+    kept = copy_of(action)
     action["steer"][0] = action["gears"][0] = 9
-    assert (kept, snapshot(lock)) == ({"steer": 0, "gears": [1]}, lock)
+    assert (kept, copy_of(lock)) == ({"steer": 0, "gears": [1]}, lock)

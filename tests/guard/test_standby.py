@@ -2,8 +2,9 @@
 
 import pytest
 
-from envpool_mgr._env.child.carried import Saved
-from tests.guard.world import described, fates
+from envpool_mgr._env.setup import Carried, Setup
+from envpool_mgr._env.spec.building import BuildOptions
+from tests.guard.world import asked_of, described, fates
 
 
 def slow_resets(operation):
@@ -56,15 +57,35 @@ def test_a_seed_or_options_go_to_the_env_itself_and_a_seed_starts_the_run_again(
     assert next_episode(world) == (0, first, True)
 
 
-def test_an_attribute_reaches_the_reset_and_a_method_keeps_the_env():
+def test_what_is_set_or_ordered_reaches_the_standby_once_and_a_read_costs_no_trade():
     world = started()
-    world.run(world.failover.set_attribute("level", 2, True))
+    world.set("level", 2)
+    world.call("harder")
     assert next_episode(world)[::2] == (0, False)
-    assert next_episode(world)[::2] == (2, True)
-    assert dict(world.workers[2].commands)["build"][2] == {"level": 2}
-    world.run(world.failover.call("call_method", "harder"))
-    assert [next_episode(world)[0] for _ in range(2)] == [2, 2]
-    assert len(world.reporter.warnings) == 1
+    world.call("get masks")
+    assert [next_episode(world)[::2] for _ in range(2)] == [(1, True), (0, True)]
+    changes = [call for call in asked_of(world.workers[1]) if call[0] != "reset"]
+    assert (changes, world.reporter.warnings) == (
+        [("set_attr", "level"), ("call_method", "harder")],
+        [],
+    )
+
+
+def test_a_standby_that_has_had_another_envs_orders_is_built_again():
+    world = started()
+    world.call("harder")
+    next_episode(world)
+    [place] = world.guard.standbys.places
+    place.prepare(1, Setup(), lambda: BuildOptions())
+    world.sleep(5)
+    assert (place.env.worker.pid, world.workers[1].is_freed) == (2, True)
+
+
+def test_a_standby_that_refuses_a_change_is_not_used():
+    world = started()
+    world.set("level", 2)
+    world.fate = fates(apply="bug")
+    assert [next_episode(world)[0] for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize("trouble", [None, "hand_over", "take_over"])
@@ -72,29 +93,33 @@ def test_what_is_carried_moves_with_the_trade(trouble):
     world = described(slow_resets, standby=1)
     world.room = False
     world.reset(7)
-    world.room, world.workers[0].news["carried"] = True, Saved(b"level", b"old books")
+    world.room, world.workers[0].news["carried"] = True, Carried(b"level", b"old books")
     next_episode(world)
-    world.workers[0].news["carried"] = Saved(b"level", b"new books")
+    world.workers[0].news["carried"] = Carried(b"level", b"new books")
     world.fate = fates(**{trouble: "crash"} if trouble else {})
     env = world.workers[next_episode(world)[0]]
     if trouble == "take_over":
-        assert dict(env.commands)["build"][1].carried == (b"level", b"new books")
+        assert dict(env.commands)["take_over"] == ((b"level", b"new books"),)
     else:
         assert (env.pid, env.commands[-1]) == (1, ("take_over", ((None, b"new books"),)))
 
 
-@pytest.mark.parametrize("cause", ["carried", "raise"])
+@pytest.mark.parametrize("cause", ["carried", "raise", "fail"])
 def test_standbys_that_are_never_of_use_are_given_up(cause):
     world = started()
     for number in range(30):
         if cause == "carried":
-            world.workers[0].news["carried"] = Saved(b"%d" % number, b"")
+            world.workers[0].news["carried"] = Carried(b"%d" % number, b"")
         else:
-            world.fate = fates(reset="ok bug")
-            world.guard.tenure.is_unique = number == 0
+            world.fate = fates(reset="ok bug" if cause == "raise" else "ok crash")
+            if number == 0:
+                world.reset(1)  # so that the env resets itself, and the standby after it
+                world.sleep(5)
+                continue
         next_episode(world)
     assert cause in world.reporter.warnings[-1]
     assert sum(op == "reset" for worker in world.workers for op, _ in worker.commands) < 56
+    assert sum(not worker.is_freed for worker in world.workers) == 1
 
 
 @pytest.mark.parametrize("news", ["reclaimed", "revoked"])
@@ -113,16 +138,6 @@ def test_a_standby_that_hangs_holds_up_neither_a_reset_nor_the_end():
     next_episode(world)
     began = world.time
     assert next_episode(world, 0)[0] == 1
-    world.run(world.failover.close())
+    world.run(world.guard.close())
     assert world.time - began < 6
     assert all(claim.outcome for claim in world.claims)
-
-
-def test_a_standby_whose_thread_does_not_stop_is_left_to_that_thread():
-    world = started(reset_timeout=1000)
-    world.fate, world.beside = fates(reset="hang"), lambda work, stop: world.in_background(work)
-    next_episode(world)
-    began = world.time
-    world.run(world.failover.close())
-    assert world.time - began < 15
-    assert world.standbys[0].failover.guard.state == "resetting"

@@ -9,15 +9,19 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 from envpool_mgr import FAULT_KEY, EnvPoolError
-from envpool_mgr._env.guard import TRANSITIONS, Guard
-from envpool_mgr._env.resume import Resumer
-from envpool_mgr._env.tenure import KILL_SECONDS, Tenure
-from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, Interrupted, World
+from envpool_mgr._env import bring_up
+from envpool_mgr._env.deadlines import Deadline
+from envpool_mgr._env.guard import Guard
+from envpool_mgr._env.leased_env import TRANSITIONS, LeasedEnv
+from envpool_mgr._env.process.worker import KILL_SECONDS
+from envpool_mgr._env.setup import Call, Setup
+from tests.guard.world import DESCRIPTION, MOVES, PROBE_TIMEOUT, Bug, Interrupted, World
 
 ANY_CALL = ["slow", "late", "hang", "crash", "disconnect", "elsewhere", "bug"]
 FATES = {
     "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "doubted", "now", "now"],
     "reset": [*ANY_CALL, "bad_data", "misfit", "unpicklable"],
+    "apply": [fate for fate in ANY_CALL if fate != "bug"],
     "lease": ["slow", "slow", "hang", "refused"],
     "launch": ["slow"],
     "probe": ["hang"],
@@ -50,8 +54,8 @@ class Storm:
         )
         self.world.reporter.tally.counts.steps = 100  # so that a deadline is learned at once
         self.numbers, self.history = itertools.count(), None
-        # The last observation that the caller got, and the calls that the first episode must see.
-        self.observation, self.early = None, []
+        # The last observation that the caller got, and what every episode must see.
+        self.observation, self.orders, self.x = None, [], None
 
     def fate(self, what):
         if self.rng.random() >= self.trouble * (2 if what == "probe" else 1):
@@ -62,8 +66,8 @@ class Storm:
 
     def run(self):
         world, rng = self.world, self.rng
-        while world.failover.description is None:
-            self.attempt(lambda **how: world.run(world.failover.describe(), **how))
+        while world.guard.envs.spaces.shown is None:
+            self.attempt(lambda **how: world.run(world.guard.describe(), **how))
         for _ in range(rng.randrange(3)):
             self.attempt(self.call)
         for _ in range(30):
@@ -73,8 +77,8 @@ class Storm:
         world.sleep(100)
         self.reset()
         assert FAULT_KEY not in self.step()[4], "it does not recover"
-        world.run(world.failover.close())
-        assert world.guard.state == "empty"
+        world.run(world.guard.close())
+        assert world.guard.envs.env is None
         assert all(claim.outcome for claim in world.claims), "a lease is leaked"
         assert all(worker.is_freed for worker in world.workers), "a process is leaked"
         faults = sum(world.reporter.tally.counts.faults.values())
@@ -89,7 +93,7 @@ class Storm:
         world.sleep(rng.choice([0, 0, 0.1, 30]))
         with contextlib.suppress(Bug, Interrupted, ResetNeeded, EnvPoolError):
             request(interrupt_at=rng.randrange(8) if rng.random() < 0.15 else None)
-        assert world.guard.state in ("empty", "ready", "offered", "retiring")
+        assert not (env := world.guard.envs.env) or env.is_over or env.state in ("ready", "offered")
 
     def step(self, **how):
         world, action, began = self.world, next(self.numbers), self.world.time
@@ -121,7 +125,7 @@ class Storm:
         return step
 
     def reset(self, **how):
-        world, began, is_first = self.world, self.world.time, not self.world.guard.episode.number
+        world, began = self.world, self.world.time
         seed = self.rng.choice([None, next(self.numbers)])
         self.history = None
         try:
@@ -131,35 +135,44 @@ class Storm:
             # The last attempt may begin just before acquire_timeout, and each of its parts is slow.
             assert world.time - began < 20 + 2 * world.plan.import_timeout + 600, "a reset is late"
         assert seed is None or self.observation[2] == seed
-        if is_first and self.early:
-            commands = world.workers[self.observation[0]].commands
-            seen = [args[0] for operation, args in commands if operation == "call_method"]
-            assert [call for call in seen if call in self.early] == self.early, "a call is lost"
+        commands = world.workers[self.observation[0]].commands
+        calls = [args[0].call if op == "apply" else (op, args) for op, args in commands]
+        seen = [args[0] for op, args in calls if op == "call_method" and args[0] in self.orders]
+        assert seen == self.orders, "an order is lost"
+        settings = [args[1] for op, args in calls if op == "set_attr"]
+        assert self.x is None or max(settings, default=-1) >= self.x, "a setting is lost"
 
     def call(self, **how):
-        world, number = self.world, next(self.numbers)
-        is_early, history, self.history = not world.guard.episode.number, self.history, None
+        world, name = self.world, f"order {next(self.numbers)}"
+        is_early, history, self.history = not world.guard.episodes.number, self.history, None
         try:
-            answer = world.run(world.failover.call("call_method", number, repeatable=False), **how)
+            answer = world.call(name, **how)
         finally:
-            sent = [c for w in world.workers for c in w.commands if c == ("call_method", (number,))]
-            assert len(sent) <= 1 or self.resumes, "a method is called twice"
-        assert answer == (number,)
-        self.history = history and (*history, number)
+            sent = [
+                w
+                for w in world.workers
+                for op, a in w.commands
+                if op == "call_method" and a[0] == name
+            ]
+            assert len(sent) <= 2 or self.resumes, "a method is called again and again"
+            if any(change.method == name for change in world.guard.envs.setup.changes):
+                self.orders.append(name)
+        assert answer == name == self.orders[-1]
+        self.history = history and (*history, name)
         in_the_way = [claim for claim in world.claims if not (claim.outcome or claim.is_offered)]
         assert not (is_early and in_the_way), "a lease is kept before the first episode"
-        self.early += [number] * is_early
 
     def other(self, **how):
-        failover, number = self.world.failover, next(self.numbers)
+        world, guard, number = self.world, self.world.guard, next(self.numbers)
         if (request := self.rng.choice(["get", "get", "set", "close", "drop"])) == "drop":
-            failover.drop()
+            guard.drop()
         elif request == "get":
-            assert self.world.run(failover.call("get_attr", number), **how) == (number,)
+            assert world.run(guard.ask(Call("get_attr", (number,))), **how) == (number,)
         elif request == "set":
-            self.world.run(failover.set_attribute("x", number, self.rng.random() < 0.5), **how)
+            world.set("x", number, self.rng.random() < 0.5, **how)
+            self.x = number
         else:
-            self.world.run(failover.close(), **how)
+            world.run(guard.close(), **how)
 
 
 @pytest.fixture(autouse=True)
@@ -167,20 +180,20 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "envpool_mgr")
 
 
-async def skipped(self):
-    pass
+async def skipped(env, recording):
+    env.take_on(recording)
+    await env.call(Call("reset", (recording.seed, None, False)))
 
 
 def moves_in(seeds):
-    moves = set()
+    MOVES.clear()
     for seed in seeds:
         storm = Storm(seed)
         try:
             storm.run()
         except Exception as error:
             raise AssertionError(f"seed {seed}, at {storm.world.time:.2f} s: {error}") from error
-        moves |= storm.world.moves
-    return moves
+    return MOVES
 
 
 def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
@@ -191,12 +204,13 @@ def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "complaint"),
     [
-        (Tenure, "attach", lambda self, claim: setattr(self, "claim", claim), "after its loss"),
-        (Tenure, "release", lambda self, *_: self.over.set(), "two leases|leaked"),
-        (Guard, "invent_step", lambda self: ((0, 0, None), 0.0, 0, 1, {}), "an invented one"),
-        (Guard, "_set_deadline", lambda self, *_: vars(self).update(_deadline=1e5), "a limit"),
-        (Resumer, "_replay", skipped, "a replay went wrong"),
-        (Guard, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|tenure"),
+        (LeasedEnv, "_send", lambda self, call, _: self.worker.send(call), "after its loss"),
+        (LeasedEnv, "_release", lambda self, *_: self.gone.set(), "two leases|leaked"),
+        (Guard, "_invent_step", lambda self: ((0, 0, None), 0.0, 0, 1, {}), "an invented one"),
+        (Deadline, "at", 1e5, "a limit"),
+        (bring_up, "_replay", skipped, "a replay went wrong"),
+        (Setup, "since", lambda self, made: (), "an order is lost|a setting is lost"),
+        (LeasedEnv, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|from"),
     ],
 )
 def test_the_storms_notice_a_broken_guard(monkeypatch, owner, name, broken, complaint):

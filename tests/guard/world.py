@@ -1,6 +1,6 @@
 """A simulated world for a guard: a fake clock, and stand-ins for its workers and its pool.
 
-The guard, its failover, tenures and verdicts are the real ones. The stand-ins keep their own books,
+The guard, its envs and their verdicts are the real ones. The stand-ins keep their own books,
 and check the promises at each thing that is asked of them.
 """
 
@@ -13,13 +13,15 @@ from gymnasium import spaces
 
 from envpool_mgr import PoolUnavailable
 from envpool_mgr._backends.process import Exit
-from envpool_mgr._env.failover import Failover
+from envpool_mgr._env import leased_env
 from envpool_mgr._env.faults import Raised, Symptom
-from envpool_mgr._env.guard import TRANSITIONS, Guard
+from envpool_mgr._env.guard import Guard
+from envpool_mgr._env.host import Host
 from envpool_mgr._env.reporter import Reporter
+from envpool_mgr._env.setup import Call, Effects
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
-from envpool_mgr._env.standby import Standby, Standbys
+from envpool_mgr._env.standbys import Standbys
 from envpool_mgr._waiting import Signal, Wait
 
 PROBE_TIMEOUT = 4
@@ -49,7 +51,8 @@ TROUBLES = {
 class FakeWorker:
     """Its observations are its number, how many it has given, the action, and its history.
 
-    The history is the seed of its last reset, and the actions and method calls since.
+    The history is the seed of its last reset, and the actions and orders since. A method is
+    an order to the simulator, unless its name begins with "get".
     """
 
     def __init__(self, world):
@@ -60,8 +63,10 @@ class FakeWorker:
         self.history = ()
         world.workers.append(self)
 
-    def send(self, operation, args):
-        world = self.world
+    def send(self, call):
+        world, (operation, args) = self.world, call
+        if operation == "build" and (claim := args[0].endpoint):
+            claim.worker, self.claim = self, claim
         assert self.is_idle, "two commands at once"
         assert not self.is_ended, "a command for an env that has been ended"
         if operation == "confirm_ending":
@@ -83,7 +88,7 @@ class FakeWorker:
         sent = (self.pid, action) if self.world.plan.resume else action
         assert sent not in self.world.sent, "a step is sent twice"
         self.world.sent.add(sent)
-        self.send("step", (action,))
+        self.send(Call("step", (action,)))
 
     def receive(self, patience=0.0, borrow=False):
         answer, self.answer = self.answer, None
@@ -116,11 +121,16 @@ class FakeWorker:
         self.is_ended = self.is_freed = True
 
     def _answer(self, operation, args, fate):
-        if operation in ("step", "call_method"):
+        is_order = operation == "call_method" and not args[0].startswith("get")
+        if operation == "step" or is_order:
             self.history += (args[0],)
+        elif operation == "apply" and args[0].method:
+            self.history += (args[0].method,)
         elif operation in ("reset", "restore"):
             self.history = (args[0],) if operation == "reset" else args[0].state
-        if fate in TROUBLES and (self.claim or fate != "doubted"):
+        if operation in ("apply", "try_reset") and fate in ("ok", "slow", "late", "bug"):
+            self.answer = (Bug() if fate == "bug" else None,)
+        elif fate in TROUBLES and (self.claim or fate != "doubted"):
             self.answer = TROUBLES[fate]
         elif operation in ("reset", "step", "confirm_ending"):
             ends = operation != "reset" and (operation != "step" or args[0] % 5 == 4)
@@ -129,19 +139,24 @@ class FakeWorker:
         elif operation == "step_seconds":
             self.answer = (0.25,)
         elif operation == "build":
-            self.answer = (DESCRIPTION if args[-1] else None,)
+            self.answer = (DESCRIPTION if args[0].describes else None,)
+        elif operation == "call_method":
+            self.answer = ((args[0], Effects(is_order=is_order, has_drawn=args[0] == "get any")),)
+        elif operation == "get_attr" and len(args) == 2:
+            self.answer = ((args[0] != "value", args[0]),)
+        elif operation == "take_over":
+            self.answer, self.news["carried"] = (None,), args[0]
         else:
             self.answer = (False if "absent" in args else args,)
 
 
 class FakeClaim:
-    endpoint = "endpoint"
     holder = "env 1"
     # Whose server it is, once that is built.
     worker = None
 
     def __init__(self, world):
-        self.world, self.info = world, world.info
+        self.world, self.info, self.endpoint = world, world.info, self
         self.instance = self.slot, self.generation = 0, len(world.claims)
         self.revoked, self.reclaimed = Signal(), Signal()
         self.outcome, self.is_offered, self.exit_code = None, False, None
@@ -183,17 +198,20 @@ class FakeClaim:
         self.outcome = outcome
 
 
-class WatchedGuard(Guard):
+MOVES = set()
+
+
+class CheckedEnv(leased_env.LeasedEnv):
+    """It checks the moves of the healthy step too, which spares itself that."""
+
     def __setattr__(self, name, value):
-        if name == "state":
-            assert value in TRANSITIONS[self.state], f"from {self.state} to {value}"
-            self.moves.add((self.state, value))
-            if value == "building" and (claim := self.tenure.claim):
-                claim.worker, self.tenure.worker.claim = self.tenure.worker, claim
+        if name == "state" and "state" in vars(self):
+            assert value in leased_env.TRANSITIONS[self.state], f"from {self.state} to {value}"
+            MOVES.add((self.state, value))
         super().__setattr__(name, value)
 
 
-class Books(Reporter):
+class FakeReporter(Reporter):
     def __init__(self, plan):
         super().__init__(plan)
         self.incidents, self.warnings = [], []
@@ -214,42 +232,31 @@ class Books(Reporter):
 class World:
     """A guard's `Host`, and its driver. `fate(operation)` says what becomes of each command."""
 
-    def __init__(self, fate=lambda what: "ok", *, seed=0, pooled=True, known=None, **options):
+    def __init__(
+        self, fate=lambda what: "ok", *, seed=0, pooled=True, known=None, parents=None, **options
+    ):
         self.fate, self.rng, self.time, self.known = fate, random.Random(seed), 0.0, known
         options = {"step_timeout": 1, "reset_timeout": 3, "acquire_timeout": 20, **options}
         if options.get("resume"):
             options.setdefault("resume_key", lambda observation, info: observation[3])
         self.plan = EnvPlan(lambda: None, options)
         self.plan.pool, self.is_isolated = pooled or None, self.plan.isolation == "process"
-        self.workers, self.claims, self.sent, self.moves = [], [], set(), set()
-        self.reporter, self.memory = Books(self.plan), 0
+        self.workers, self.claims, self.sent = [], [], set()
+        self.reporter, self.memory, self.room, self.output = FakeReporter(self.plan), 0, True, None
         self._later, self._numbers, self._waits = [], itertools.count(), {}
-        self.failover = Failover(self.plan, self)
-        self.guard = self.failover.guard
-        self.guard.__class__, self.guard.moves = WatchedGuard, self.moves
-        self.standbys, self.room = [], True
         self.info = SimpleNamespace(capacity=1, single_use=False, times_steps=False)
-        self.output = None
-        if self.plan.standby:
-            self.failover.join(Standbys(self.plan.standby, self._standby))
-
-    def _standby(self):
-        failover = Failover(self.plan.for_standby(), self)
-        failover.guard.__class__, failover.guard.moves = WatchedGuard, self.moves
-        self.standbys.append(Standby(failover, self))
-        return self.standbys[-1]
+        self.guard = Guard(self, Standbys(self) if self.plan.standby else None, parents)
 
     async def has_room(self):
         return self.room
 
-    def beside(self, work, stop):
-        stop.listeners.add(lambda: self.at(0.1, lambda: self._waits.pop(work, 0) and work.close()))
-        self._resume(work)
+    def copy_of(self, value, what=None):
+        return value
 
     def now(self):
         return self.time
 
-    stopwatch, made_at = now, 0.0
+    stopwatch, _made_at, build_options = now, 0.0, Host.build_options
 
     def memory_of(self, pid):
         return self.memory
@@ -257,7 +264,7 @@ class World:
     async def load(self, deadline):
         if self.fate("launch") == "slow":  # a warm process is waited for
             await Signal().within(1, self.now)
-        (worker := FakeWorker(self)).send("load", ())
+        (worker := FakeWorker(self)).send(Call("load"))
         return worker, None
 
     async def lease(self, timeout):
@@ -313,14 +320,21 @@ class World:
 
     def step(self, action, **how):
         async def work():
-            self.guard.begin_step(action)
-            self.sleep(0.0)
-            return self.guard.take_step(0.0, False) or await self.failover.finish_step(False)
+            if env := self.guard.running:
+                env.begin_step(action)
+                self.sleep(0.0)
+            return (env and env.take_step(0.0, False)) or await self.guard.finish_step(False)
 
         return self.run(work(), **how)
 
     def reset(self, seed=None, options=None, **how):
-        return self.run(self.failover.reset(seed, options), **how)
+        return self.run(self.guard.reset(seed, options), **how)
+
+    def call(self, name, **how):
+        return self.run(self.guard.call_method(name, (), {}), **how)
+
+    def set(self, name, value, force=True, **how):
+        return self.run(self.guard.set_attribute(name, value, force), **how)
 
     def sleep(self, seconds, wait=None):
         end = self.time + seconds
@@ -351,6 +365,12 @@ class World:
             pass
 
 
+def asked_of(worker):
+    """What it was asked since it was built, with the first argument of each."""
+    calls = (args[0].call if op == "apply" else (op, args) for op, args in worker.commands[2:])
+    return [(operation, args[0]) for operation, args in calls]
+
+
 def fates(**by_operation):
     """Each operation meets its fates in turn, and then works."""
     left = {operation: iter(words.split()) for operation, words in by_operation.items()}
@@ -359,5 +379,5 @@ def fates(**by_operation):
 
 def described(fate=lambda what: "ok", **options):
     world = World(fate, known=DESCRIPTION, **options)
-    world.run(world.failover.describe())
+    world.run(world.guard.describe())
     return world

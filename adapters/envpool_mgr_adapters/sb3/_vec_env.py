@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from envpool_mgr import FAULT_KEY, ResilientEnv
+from envpool_mgr import FAULT_KEY
 from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr.extend import EnvGroup
 
@@ -105,21 +105,18 @@ class ResilientVecEnv(VecEnv):
         return self.env_method("render")
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._each(lambda env: env.get_wrapper_attr(attr_name), indices)
+        return self._group.get(attr_name, self._get_indices(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._each(lambda env: env.set_wrapper_attr(attr_name, value), indices)
+        self._group.set(attr_name, [value] * self.num_envs, self._get_indices(indices))
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        return self._each(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
+        return self._group.call(method_name, args, kwargs, self._get_indices(indices))
 
     def env_is_wrapped(
         self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
         """Always False: a `Monitor` inside the guard never hears that its episode was cut."""
         return [False for _ in self._get_indices(indices)]
-
-    def _each(self, work: Callable[[ResilientEnv], Any], indices: VecEnvIndices) -> list[Any]:
-        return self._group.each(lambda i: work(self._group.envs[i]), self._get_indices(indices))

@@ -25,7 +25,7 @@ class Packed(gym.Env[Any, Any]):
     """Its observation is that of the agents who have one. The rest of a step is in its info."""
 
     def __init__(self, env: Any) -> None:
-        self._env, kinds = env, _kinds(env)
+        self.env, kinds = env, _kinds(env)
         self._is_rllib = "MultiAgentEnv" in kinds
         if "AECEnv" in kinds or not (self._is_rllib or hasattr(env, "possible_agents")):
             raise ConfigError(
@@ -45,14 +45,14 @@ class Packed(gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        observations, infos = self._env.reset(seed=seed, options=options)
-        return observations, {"infos": infos, "agents": list(self._env.agents)}
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return observations, {"infos": infos, "agents": list(self.env.agents)}
 
     def step(self, action: Any) -> Any:
-        observations, rewards, terminated, truncated, infos = self._env.step(action)
+        observations, rewards, terminated, truncated, infos = self.env.step(action)
         if not all(isinstance(part, Mapping) for part in (rewards, terminated, truncated)):
             raise ConfigError("The env's step must give its rewards and flags by agent.")
-        agents = list(self._env.agents)
+        agents = list(self.env.agents)
         if self._is_rllib:
             flags = bool(terminated.get(ALL)), bool(truncated.get(ALL))
         else:
@@ -63,18 +63,18 @@ class Packed(gym.Env[Any, Any]):
         return observations, total, *flags, {**rest, "infos": infos, "agents": agents}
 
     def render(self) -> Any:
-        return self._env.render()
+        return self.env.render()
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self._env, name)
+        return hasattr(self.env, name)
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self._env, name)
+        return getattr(self.env, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        if is_set := force or hasattr(self._env, name):
-            setattr(getattr(self._env, "unwrapped", self._env), name, value)
+        if is_set := force or hasattr(self.env, name):
+            setattr(getattr(self.env, "unwrapped", self.env), name, value)
         return is_set

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 
 from envpool_mgr._backends.endpoint import Endpoint
 
-_ESTABLISHED = b"\x01"
+_ESTABLISHED, _BYTES_SENT = b"\x01", slice(200, 208)
 
 
 class Connections:
@@ -22,18 +23,29 @@ class Connections:
     def are_open(self) -> bool:
         return bool(self.files) and all(map(self._is_open, self.files))
 
+    def bytes_sent(self) -> int:
+        """It sees what a native client sends too."""
+        self.find()
+        return sum(
+            int.from_bytes(self._info(file)[_BYTES_SENT], sys.byteorder) for file in self.files
+        )
+
     def _is_open(self, file: int) -> bool:
+        return self._info(file)[:1] == _ESTABLISHED
+
+    def _info(self, file: int) -> bytes:
+        """Linux's `tcp_info`, or nothing if this is no connection to the server."""
         try:
             # With SOCK_NONBLOCK named, Python leaves the mode of the env's socket as it is.
             borrowed = socket.socket(
                 socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, file
             )
         except OSError:
-            return False
+            return b""
         try:
-            state = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)
-            return state == _ESTABLISHED and borrowed.getpeername()[1] in self._ports
+            info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_SENT.stop)
+            return info if borrowed.getpeername()[1] in self._ports else b""
         except OSError:
-            return False
+            return b""
         finally:
             borrowed.detach()

@@ -6,44 +6,48 @@ import contextlib
 import copy
 import functools
 import inspect
-import math
 import time
 import traceback
 from collections.abc import Callable
+from math import isfinite
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
 from envpool_mgr._backends.process import Exit
+from envpool_mgr._env.child import chance, sources
 from envpool_mgr._env.child.agents import Packed, is_multi_agent
-from envpool_mgr._env.child.carried import Carried, Saved
+from envpool_mgr._env.child.attributes import Attributes
+from envpool_mgr._env.child.cadence import Cadence
+from envpool_mgr._env.child.carried import Carrier
 from envpool_mgr._env.child.connections import Connections
+from envpool_mgr._env.child.effects import MethodCalls
 from envpool_mgr._env.child.observations import compile_agents_check, compile_check
-from envpool_mgr._env.child.old_gym import as_gymnasium
 from envpool_mgr._env.child.overwrites import watch_for_overwrites
+from envpool_mgr._env.child.own_changes import OwnChanges
 from envpool_mgr._env.child.simulators import PATIENCE_SECONDS, OwnSimulators, SimulatorLost
 from envpool_mgr._env.child.snapshots import Snapshots
 from envpool_mgr._env.faults import Faulted, Step, Symptom, spaces_changed
-from envpool_mgr._env.recording import Snapshot
-from envpool_mgr._env.spec import building
+from envpool_mgr._env.messages import News, Sources
+from envpool_mgr._env.process.portable import portable_error
+from envpool_mgr._env.recording import Snapshot, copy_of
+from envpool_mgr._env.setup import Carried, Change, Effects, Write
+from envpool_mgr._env.spec.building import BuildOptions, being_built
+from envpool_mgr._env.spec.old_gym import as_gymnasium
 from envpool_mgr._env.spec.recipe import Description, Recipe, import_ahead
 from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, describe_error
 
+# So many of the first resets are all looked at, for what the env keeps from one to the next.
+_FIRST_RESETS = 8
 # The operations whose result is a step.
 GIVE_STEPS = ("step", "reset", "confirm_ending")
 _SEQUENCES, _ARRAYS = (tuple, list), (np.ndarray, tuple, list)
 
 
 class InnerEnv:
-    """Each method is an operation that a worker can run. What one raises goes to `symptom_of`.
-
-    Attributes:
-        news: For the guard: what is to be `carried`, or was `overwritten`. With `resume`, also
-            what was `carried before` the last reset, and the last `snapshot`.
-    """
+    """Each method is an operation that a worker can run. What one raises goes to `symptom_of`."""
 
     _env: gym.Env[Any, Any]
 
@@ -53,16 +57,24 @@ class InnerEnv:
         self._rules = [as_predicate(None)]
         self._simulators: OwnSimulators | None = None
         self._connections: Connections | None = None
-        self.news: dict[str, Any] = {}
-        self._saved: Saved | None = None
-        self._may_have_stepped = False
+        self.news: News = {}
+        self._saved: Carried | None = None
+        self._may_have_stepped, self._resets = False, 0
+        self._saving = Cadence(asks=100, seconds=2.0, share=0.02)
+        self._looking = Cadence(asks=1, seconds=0.0, share=0.005)
 
     @property
     def is_built(self) -> bool:
         return "_env" in vars(self)
 
-    def load(self, recipe: Recipe, backend_rule: bytes | None) -> None:
+    def take_news(self) -> News:
+        news, self.news = self.news, {}
+        return news
+
+    def load(self, recipe: Recipe, backend_rule: bytes | None, code: Sources) -> None:
         """Imports the user's code, which needs no server."""
+        if self._has_own_process:
+            sources.keep_to(code)
         self._factory = recipe.load("factory")
         for spec in recipe.load("specs"):
             gym.registry.setdefault(spec.id, spec)
@@ -75,74 +87,50 @@ class InnerEnv:
         if backend_rule is not None:
             self._rules.append(load_rule(backend_rule))
 
-    def expect(self, space: gym.Space[Any] | None) -> None:
-        """Has observations checked against `space`, or else against the env's own."""
-        if space is not None:
-            compile_for = compile_agents_check if self._is_multi_agent else compile_check
-            self._check_observation = compile_for(space)
-
-    def build(
-        self,
-        endpoint: Endpoint | None,
-        briefing: building.Briefing,
-        attributes: dict[str, Any],
-        describe: bool,
-    ) -> Description | None:
+    def build(self, options: BuildOptions) -> Description | None:
         if self._has_own_process:
-            patience = min(PATIENCE_SECONDS, briefing.deadlines.step_timeout / 4)
+            patience = min(PATIENCE_SECONDS, options.deadlines.step_timeout / 4)
             self._simulators = OwnSimulators(patience)
-            if briefing.replacement_number:
-                watch_for_overwrites(briefing.made_at, lambda p: self.news.update(overwritten=p))
-        self._connections = None if endpoint is None else Connections(endpoint)
-        token = building.briefing.set(briefing)
-        try:
-            env = self._factory() if endpoint is None else self._factory(endpoint)
-        finally:
-            building.briefing.reset(token)
-        if is_multi_agent(env) and not self._is_multi_agent:
-            raise ConfigError(
-                "factory returns a multi-agent env. Use ResilientParallelEnv, or for RLlib call "
-                "config.multi_agent(...) before configure."
-            )
-        self._env = env = Packed(env) if self._is_multi_agent else as_gymnasium(env)
+            if options.replacement_number:
+                watch_for_overwrites(
+                    options.made_at, lambda p: self.news.update({"overwritten": p})
+                )
+        self._connections = Connections(options.endpoint) if options.endpoint else None
+        self._env = env = self._call_factory(options)
         # Not of a subclass, which may change them.
         self._gives_new_results = "_GIVES_NEW_RESULTS" in vars(type(env))
         if self._tick is None and env.has_wrapper_attr("envpool_tick"):
             self._tick = env.get_wrapper_attr("envpool_tick")
-        description = Description.of(env) if describe else None
-        for name, value in attributes.items():
-            env.set_wrapper_attr(name, value)
-        self._carried, self._saved = Carried(env, self._carry), briefing.carried
-        if self._saved is not None:
-            self._carried.restore(self._saved)
+        self._attributes = attributes = Attributes(env)
+        self._carrier, self._own = Carrier(attributes, self._carry), OwnChanges(attributes)
+        self._methods = MethodCalls(attributes, self._own, self._connections)
+        if options.needs_new_chance:
+            chance.reseed(
+                attributes, options.replacement_number, with_globals=self._has_own_process
+            )
         has_snapshots = self._resumes and env.has_wrapper_attr("envpool_snapshot")
-        self._snapshots = Snapshots(env, self._carried) if has_snapshots else None
-        self._first_space = copy.deepcopy(env.observation_space)
-        if "_check_observation" not in vars(self):
-            self.expect(env.observation_space)
-        return description
+        self._snapshots = Snapshots(attributes.layers, self._carrier) if has_snapshots else None
+        extras = (self._tick, self._check, self._snapshots, self._carrier or None)
+        self._has_extras = any(extra is not None for extra in extras)
+        self._first_space, space = copy.deepcopy(env.observation_space), options.observation_space
+        compile_for = compile_agents_check if self._is_multi_agent else compile_check
+        self._check_observation = compile_for(env.observation_space if space is None else space)
+        return Description.of(env) if options.describes else None
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         """Answers in the form of a step, so that both travel the same way."""
         self._save_if_stepped()
-        if self._resumes and self._carried:
-            self.news["carried before"] = self._saved
-        if self._simulators is not None:
-            self._simulators.call_begins()
-        result = self._env.reset(seed=seed, options=options)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise ConfigError("The env's reset must return (observation, info).")
-        observation, info = result
-        self._check_observation(observation)
-        self._last_tick = None
-        if self._tick is not None:
-            # Many envs count only in step, which is where a real mistake will show.
-            with contextlib.suppress(Exception):
-                self._last_tick = self._read_tick(info)
-        if self._simulators is not None:
-            self._simulators.episode_began()
-        if self._connections is not None:
-            self._connections.find()
+        if self._resumes and self._carrier:
+            self.news["carried_before"] = self._saved
+        self._resets += 1
+        if self._resets <= _FIRST_RESETS or self._looking.is_due():
+            with self._looking.working():
+                before = self._own.look()
+            observation, info = self._reset(seed, options)
+            with self._looking.working():
+                self.news["uncarried"] = self._carrier.left_out(self._own.lasting(before))
+        else:
+            observation, info = self._reset(seed, options)
         if self._snapshots is not None:
             self._snapshots.begin(0)
             self.news["snapshot"] = None
@@ -150,33 +138,29 @@ class InnerEnv:
         self._may_have_stepped = True
         return observation, 0.0, False, False, info
 
+    def try_reset(self, seed: int | None) -> None:
+        self._save_if_stepped()
+        self._own.start_again()
+        self._unless_refused(lambda: self._reset(seed, None))
+        if self._saved is not None:
+            self._carrier.restore(self._saved)
+
     def step(self, action: Any) -> Step:
         if self._simulators is not None:
             self._simulators.call_begins()
-        snapshot = None if self._snapshots is None else self._snapshots.take_if_due()
+        snapshot = None if self._snapshots is None else self._snapshots.before_step()
         result = self._env.step(action)
         if not isinstance(result, _SEQUENCES) or len(result) != 5:
             raise ConfigError(
                 "The env's step must return (observation, reward, terminated, truncated, info)."
             )
-        self._check_observation(result[0])
-        reward = result[1]
-        if not (math.isfinite(reward) if type(reward) is float else _is_finite(reward)):
+        observation, reward, terminated, truncated, _ = result
+        self._check_observation(observation)
+        if not (isfinite(reward) if type(reward) is float else _is_finite(reward)):
             raise Faulted(Symptom("bad_data", f"the reward is {reward!r}"))
-        if self._tick is not None:
-            tick, before = self._read_tick(result[4]), self._last_tick
-            if before is not None and not tick > before:
-                raise Faulted(Symptom("stalled", f"the tick went from {before} to {tick}"))
-            self._last_tick = tick
-        if self._check is not None and not self._passes_check(*result[:2], result[4]):
-            raise Faulted(Symptom("bad_data", "the step fails its check"))
-        if result[2] or result[3]:
-            return self._end_episode(result)
-        if self._snapshots is not None:
-            self._snapshots.steps += 1
-            if snapshot is not None:  # only now, so that there is a step to verify it by
-                self.news["snapshot"] = snapshot
-        return result
+        if self._has_extras:
+            self._after_step(result, snapshot)
+        return self._end_episode(result) if terminated or truncated else result
 
     def step_seconds(self) -> float | None:
         """The mean since the last call. Steps are not timed before the first."""
@@ -200,8 +184,8 @@ class InnerEnv:
         """Brings the news of what is carried up to date."""
         self._save_if_stepped()
 
-    def take_over(self, saved: Saved) -> None:
-        self._carried.restore(saved)
+    def take_over(self, saved: Carried) -> None:
+        self._carrier.restore(saved)
         self._save()
 
     def confirm_ending(self) -> Step:
@@ -220,20 +204,44 @@ class InnerEnv:
     def has_attr(self, name: str) -> bool:
         return self._env.has_wrapper_attr(name)
 
-    def get_attr(self, name: str) -> tuple[bool, Any]:
-        """Whether it is a method, and otherwise its value. A pickled method would copy the env."""
+    def get_attr(self, name: str, to_call: bool = False) -> tuple[bool, Any]:
+        """Whether it must be called here, since a copy would change nothing; or else its value."""
         value = self._env.get_wrapper_attr(name)
-        return (True, None) if inspect.ismethod(value) else (False, value)
+        is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+        return (True, None) if is_function or (to_call and callable(value)) else (False, value)
 
     def set_attr(self, name: str, value: Any, force: bool) -> bool:
+        before = self._own.look()
         is_set = self._env.set_wrapper_attr(name, value, force=force)
+        self._own.accept(before)
         self._save_change()
-        return is_set
+        return is_set is not False
 
-    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._env.get_wrapper_attr(name)(*args, **kwargs)
+    def call_method(self, name: str, args: Any, kwargs: Any, or_get: bool) -> tuple[Any, Effects]:
+        if not callable(method := self._env.get_wrapper_attr(name)) and or_get:
+            return method, Effects()
+        result, effects = self._methods.run(name, lambda: method(*args, **kwargs))
+        if result is None or any(effects):
+            self._save_change()
+        return result, effects
+
+    def apply(self, change: Change) -> BaseException | None:
+        """Makes a change that another env has had. Returns the error if this one refuses it."""
+        env, (operation, args) = self._env, change.call
+
+        def make() -> None:
+            if operation == "write":
+                self._attributes.write(Write(*args))
+            elif operation == "set_attr":
+                env.set_wrapper_attr(args[0], args[1])
+            else:
+                method, (given, named) = env.get_wrapper_attr(args[0]), copy_of(args[1:])
+                self._methods.repeat(lambda: method(*given, **named), change.effects.writes)
+
+        self._own.start_again()
+        error = self._unless_refused(make)
         self._save_change()
-        return result
+        return portable_error(error) if error and self._has_own_process else error
 
     def close(self) -> None:
         if (env := vars(self).pop("_env", None)) is not None:
@@ -267,13 +275,71 @@ class InnerEnv:
             return Symptom("timeout" if late else "disconnect", detail, stack)
         return Symptom(None, detail, stack, error)
 
+    def _call_factory(self, options: BuildOptions) -> gym.Env[Any, Any]:
+        is_shared = options.replacement_number and not self._has_own_process
+        token = being_built.set(options)
+        try:
+            with chance.globals_kept() if is_shared else contextlib.nullcontext():
+                env = self._factory(options.endpoint) if options.endpoint else self._factory()
+        finally:
+            being_built.reset(token)
+        if is_multi_agent(env) and not self._is_multi_agent:
+            raise ConfigError(
+                "factory returns a multi-agent env. Use ResilientParallelEnv, or for RLlib call "
+                "config.multi_agent(...) before configure."
+            )
+        return Packed(env) if self._is_multi_agent else as_gymnasium(env)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
+        if self._simulators is not None:
+            self._simulators.call_begins()
+        result = self._env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise ConfigError("The env's reset must return (observation, info).")
+        self._check_observation(result[0])
+        self._last_tick = None
+        if self._tick is not None:
+            # Many envs count only in step, which is where a real mistake will show.
+            with contextlib.suppress(Exception):
+                self._last_tick = self._read_tick(result[1])
+        if self._simulators is not None:
+            self._simulators.episode_began()
+        if self._connections is not None:
+            self._connections.find()
+        return result
+
+    def _after_step(self, step: Step, snapshot: Snapshot | None) -> None:
+        """What most envs do without."""
+        if self._tick is not None:
+            tick, before = self._read_tick(step[4]), self._last_tick
+            if before is not None and not tick > before:
+                raise Faulted(Symptom("stalled", f"the tick went from {before} to {tick}"))
+            self._last_tick = tick
+        if self._check is not None and not self._passes_check(*step[:2], step[4]):
+            raise Faulted(Symptom("bad_data", "the step fails its check"))
+        if not (step[2] or step[3]):
+            if snapshot is not None:  # only now, so that there is a step to verify it by
+                self.news["snapshot"] = snapshot
+            if self._saved is not None and self._saving.is_due():
+                self._save()
+
+    def _unless_refused(self, work: Callable[[], object]) -> Exception | None:
+        """Returns what it raises, unless that is a fault."""
+        try:
+            work()
+        except Exception as error:
+            if isinstance(error, Faulted) or self.symptom_of(error, "apply").kind is not None:
+                raise
+            return error
+        return None
+
     def _explain(self, symptom: Symptom) -> Symptom:
         """Looks for the cause of what our own checks have found."""
         if symptom.kind != "bad_data":
             return symptom
         self._may_have_stepped = False
         if self._saved is not None:
-            self._carried.restore(self._saved)  # a NaN would stay in the statistics for good
+            self._carrier.restore(self._saved)  # a NaN would stay in the statistics for good
         if self._simulators and (lost := self._simulators.cause_of_result(symptom.detail)):
             return _crash(lost, "")
         if symptom.is_misfit and (space := self._env.observation_space) != self._first_space:
@@ -293,8 +359,9 @@ class InnerEnv:
         return self.confirm_ending()
 
     def _save(self) -> None:
-        if self._carried:
-            self.news["carried"] = self._saved = self._carried.save()
+        if self._carrier:
+            with self._saving.working():
+                self.news["carried"] = self._saved = self._carrier.save()
 
     def _save_if_stepped(self) -> None:
         """For an episode that the caller has ended, and not the env."""
@@ -303,7 +370,7 @@ class InnerEnv:
             self._save()
 
     def _save_change(self) -> None:
-        # Before the first episode, the guard makes each call again on a replacement.
+        # Before the first episode, all that the env has is in its `Setup`.
         if self._saved is not None:
             self._save()
 
@@ -337,6 +404,6 @@ def _is_finite(reward: Any) -> bool:
     try:
         if isinstance(reward, _ARRAYS):
             return bool(np.isfinite(reward).all())
-        return math.isfinite(reward)
+        return isfinite(reward)
     except TypeError:
         return False

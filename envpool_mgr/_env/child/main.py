@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import os
 import pickle
-import signal
 import traceback
 import warnings
 from collections import deque
@@ -17,15 +16,14 @@ from gymnasium.spaces import Box
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
 from envpool_mgr._env.child.offspring import offspring
+from envpool_mgr._env.child.sources import new_sources
 from envpool_mgr._env.faults import Step, Symptom
-from envpool_mgr._env.process.channel import STEP, STEP_WITH_INFO, End
+from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, End, Reply
 from envpool_mgr._env.process.portable import Warned, dump_error
 from envpool_mgr._env.process.shared_values import SharedValues
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._pickling import dumps, loads
 
-# Writes every thread's stack and ends the process, even while native code holds the GIL.
-DUMP_SIGNAL = signal.SIGUSR2
 _MAX_WARNINGS = 100
 
 
@@ -57,27 +55,28 @@ class _Child:
                 ending = Exit(error.code if isinstance(error.code, int) else int(bool(error.code)))
                 message = f": {describe_error(error)}" if error.code != ending.code else ""
                 detail = f"the env's process {ending}{message}"
-                self._send("symptom", Symptom("crash", detail, traceback.format_exc(), exit=ending))
+                self._send(symptom=Symptom("crash", detail, traceback.format_exc(), exit=ending))
                 return ending.code
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 self._infos.close()  # it may have turned, and the wrapper will not hear of that
                 symptom = inner.symptom_of(error, operation)
-                pickled = symptom.error is not None and dump_error(symptom.error)
-                reply = ("symptom", replace(symptom, error=None), pickled)
-            if type(reply) is tuple:
-                self._send(*reply)
-            elif self._warned or inner.news:
-                self._send("step", None, reply != STEP, None)
+                pickled = b"" if symptom.error is None else dump_error(symptom.error)
+                reply = {"symptom": replace(symptom, error=None), "value": pickled}
+            if type(reply) is dict:
+                self._send(**reply)
+            elif self._warned or inner.news or new_sources:
+                self._send(step=(None, reply != STEP, None))
             else:
                 channel.signal(reply)
         return 0
 
-    def _send(self, *reply: Any) -> None:
+    def _send(self, **content: Any) -> None:
         warned = [self._warned.popleft() for _ in range(len(self._warned))]
-        news, self._inner.news = self._inner.news, {}
-        self._channel.send(pickle.dumps((warned, news, *reply)))
+        sources = dict(new_sources.popitem() for _ in range(len(new_sources)))
+        reply = Reply(warned, self._inner.take_news(), sources, **content)
+        self._channel.send(pickle.dumps(tuple(reply)))
 
     def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
         if operation == "step":
@@ -86,10 +85,10 @@ class _Child:
         result = getattr(self._inner, operation)(*args)
         if operation in GIVE_STEPS:
             return self._put(result)
-        return "value", _dump(result, f"The result of {operation}")
+        return {"value": _dump(result, f"The result of {operation}")}
 
     def _put(self, step: Step) -> Any:
-        """Returns a signal, or else what shared memory could not carry."""
+        """Returns a signal, or else the content of a `Reply`."""
         observation, reward, terminated, truncated, info = step
         has_info, pickled_info = type(info) is not dict or len(info) > 0, None
         if has_info:  # first: once the results' banks have turned, the wrapper must hear of it
@@ -101,7 +100,7 @@ class _Child:
         pickled = self._results.put((observation, reward, terminated, truncated))
         if pickled is None and pickled_info is None:
             return STEP_WITH_INFO if has_info else STEP
-        return "step", pickled, has_info, pickled_info
+        return {"step": (pickled, has_info, pickled_info)}
 
     def _on_warning(self, *args: Any, **kwargs: Any) -> None:
         self._warned.append(Warned.of(*args[:4]))

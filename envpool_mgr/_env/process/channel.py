@@ -8,12 +8,21 @@ from __future__ import annotations
 
 import os
 import select
+import signal
 from io import FileIO
 from time import monotonic
+from typing import NamedTuple
 
+from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.messages import News, Sources
+from envpool_mgr._env.process.portable import Warned
+from envpool_mgr._env.process.shared_values import Pickled
 from envpool_mgr._forks import after_fork, no_forks
 
-# A step that is wholly in shared memory is one of these bytes. Any other message is a pickle.
+# Writes every thread's stack and ends the process, even while native code holds the GIL.
+DUMP_SIGNAL = signal.SIGUSR2
+# A step that is wholly in shared memory is one of these bytes. Any other message is a pickle: of a
+# `Call` one way, and of a `Reply` the other.
 STEP, STEP_WITH_INFO = b"s", b"i"
 _IN_MAILBOX = b"m"
 # Few enough bytes for Python's small-object allocator.
@@ -21,6 +30,18 @@ _MOST_IN_PIPE = 448
 # To sleep and be woken costs more than a quick env's step. So a wrapper whose last wait was this
 # short stays awake for as long. A slow env costs it no processor time.
 _SPIN_SECONDS = 150e-6
+
+
+class Reply(NamedTuple):
+    """It has a `step`, or else a pickled `value`, which with a `symptom` is the exception."""
+
+    warnings: list[Warned]
+    news: News
+    sources: Sources
+    # What shared memory could not carry of the results; whether there is an info; and of that.
+    step: tuple[Pickled | None, bool, Pickled | None] | None = None
+    value: bytes = b""
+    symptom: Symptom | None = None
 
 
 def _private(fd: int, mode: str) -> FileIO:

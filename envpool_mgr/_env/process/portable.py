@@ -6,6 +6,7 @@ import pickle
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from envpool_mgr._errors import describe_error
@@ -27,9 +28,17 @@ def dump_error(error: BaseException) -> bytes:
     if (copy := _round_trip(error)) and _shown(copy[1]) == _shown(error) is not None:
         return copy[0]
     for kind in type(error).__mro__:
-        if (copy := _round_trip(_Rebuilt(kind, args, state))) and _shown(copy[1]) is not None:
+        if (copy := _round_trip(_Rebuilt(_rebuild, (kind, args, state)))) and _shown(
+            copy[1]
+        ) is not None:
             return copy[0]
     return pickle.dumps(RuntimeError(describe_error(error)))
+
+
+def portable_error(error: BaseException) -> Any:
+    """What unpickles as the exception, with its traceback."""
+    stack = "".join(traceback.format_exception(error))
+    return _Rebuilt(load_error, (dump_error(error), stack))
 
 
 def _shown(error: BaseException) -> list[str] | None:
@@ -49,12 +58,13 @@ def load_error(data: bytes, stack: str) -> BaseException:
 
 
 class _Rebuilt(NamedTuple):
-    kind: type[BaseException]
+    """It unpickles as the function's result."""
+
+    function: Callable[..., Any]
     args: tuple[Any, ...]
-    state: dict[str, Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, tuple(self)
+        return tuple(self)
 
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:

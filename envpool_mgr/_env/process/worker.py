@@ -7,21 +7,24 @@ import os
 import pickle
 import sys
 from dataclasses import replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from envpool_mgr import _clock, _linux
 from envpool_mgr._backends.process import BackgroundProcess
-from envpool_mgr._env.child.main import DUMP_SIGNAL
 from envpool_mgr._env.faults import Symptom
-from envpool_mgr._env.process.channel import STEP, STEP_WITH_INFO, WrapperEnd
+from envpool_mgr._env.messages import Answer, News, Sources
+from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, Reply, WrapperEnd
 from envpool_mgr._env.process.portable import load_error
 from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._env.setup import Call
 from envpool_mgr._pickling import dumps, loads
 from envpool_mgr._waiting import Signal, Wait
 
-# A step for `step` and `reset`, a tuple of the result for any other operation, or what went wrong.
-Answer = tuple[Any, ...] | Symptom
+# At once, after a dump of its stack, or after its own `close`.
+Ending = Literal["kill", "dump", "close"]
 
+# The time that a process gets to vanish after SIGKILL. One that is stuck in the kernel never does.
+KILL_SECONDS = 10.0
 # What a process takes of `ulimit -n`: pipes, files in memory and their maps, and its keeper's line.
 FILES_PER_PROCESS = 12
 _DUMP_SECONDS = 0.25
@@ -34,6 +37,17 @@ _BOOT = (
 )
 
 
+class Surroundings(NamedTuple):
+    """What a process starts with."""
+
+    variables: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    # Each process adds the modules that it is the first to import.
+    sources: Sources
+
+
 class Worker(Protocol):
     """Runs the operations of an `InnerEnv`, one at a time."""
 
@@ -43,13 +57,12 @@ class Worker(Protocol):
     is_idle: bool
     # Set once nothing is left of the env.
     gone: Signal[None]
-    # The latest of each kind of `InnerEnv.news`.
-    news: dict[str, Any]
+    news: News
 
     @property
     def pid(self) -> int: ...
 
-    def send(self, operation: str, args: tuple[Any, ...]) -> None: ...
+    def send(self, call: Call) -> None: ...
 
     def send_step(self, action: Any) -> None: ...
 
@@ -62,8 +75,8 @@ class Worker(Protocol):
     def last_observation(self) -> Any:
         """A new copy of the last good observation."""
 
-    def end(self, how: Literal["kill", "dump", "close"], seconds: float) -> None:
-        """Begins to end the env: at once, after a dump of its stack, or after its own `close`."""
+    def end(self, how: Ending, seconds: float) -> None:
+        """Begins to end the env."""
 
     def stack(self) -> str:
         """Where the env was when it crashed, or was ended with a dump."""
@@ -75,9 +88,10 @@ class Worker(Protocol):
 class ProcessWorker:
     is_isolated = True
 
-    def __init__(self, path: list[str]) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         self.is_idle = True
-        self.news: dict[str, Any] = {}
+        self.news: News = {}
+        variables, folder, path, arguments, self._sources = surroundings
         self._hung_up_at: float | None = None
         with contextlib.ExitStack() as opened:
             # Memory with no name: it goes with its last user, however that ends.
@@ -91,10 +105,10 @@ class ProcessWorker:
             for close in (channel.close, *(values.close for values in shared)):
                 opened.callback(close)
             fds = [channel.their_in.fileno(), channel.their_out.fileno(), *memory]
-            search = list(dict.fromkeys([*path, *map(os.path.abspath, sys.path)]))
-            argv = [sys.executable, "-u", "-c", _BOOT, ascii((search, [*map(str, sys.argv)], fds))]
+            argv = [sys.executable, "-u", "-c", _BOOT, ascii((path, arguments, fds))]
+            cwd = folder if os.path.isdir(folder) else None
             with channel.their_out:
-                self._process = BackgroundProcess(argv, pass_fds=fds)
+                self._process = BackgroundProcess(argv, env=variables, cwd=cwd, pass_fds=fds)
             opened.callback(self._process.end)
             self.free, self.gone = opened.pop_all().close, self._process.gone
 
@@ -102,8 +116,11 @@ class ProcessWorker:
     def pid(self) -> int:
         return self._process.pid
 
-    def send(self, operation: str, args: tuple[Any, ...]) -> None:
-        request = dumps((operation, args))
+    def report_sources_to(self, sources: Sources) -> None:
+        self._sources = sources
+
+    def send(self, call: Call) -> None:
+        request = dumps(tuple(call))
         self.is_idle = False
         self._channel.send(request)
 
@@ -128,21 +145,7 @@ class ProcessWorker:
             return step
         if not reply:
             return None if reply is None else self._crash()
-        warned, news, kind, *content = pickle.loads(reply)
-        self.news |= news
-        if kind == "step":
-            pickled, has_info, pickled_info = content
-            results = self._results.get(pickled, borrow)
-            step = (*results, self._infos.get(pickled_info) if has_info else {})
-        self.is_idle = True
-        for warning in warned:
-            warning.warn()
-        if kind != "symptom":
-            return step if kind == "step" else (loads(content[0]),)
-        symptom: Symptom = content[0]
-        if symptom.kind is None:
-            return replace(symptom, error=load_error(content[1], symptom.stack or symptom.detail))
-        return symptom
+        return self._unpack(Reply(*pickle.loads(reply)), borrow)
 
     def wait(self, seconds: float, signal: Signal[Any]) -> Wait:
         if self._hung_up_at is not None:
@@ -152,15 +155,31 @@ class ProcessWorker:
     def last_observation(self) -> Any:
         return self._results.get_again()[0]
 
-    def end(self, how: Literal["kill", "dump", "close"], seconds: float) -> None:
+    def end(self, how: Ending, seconds: float) -> None:
         if how == "close":
-            self.send("close", ())  # it exits after that
+            self.send(Call("close"))  # it exits after that
             self._process.end(seconds, first=0)
         else:
             self._process.end(_DUMP_SECONDS if how == "dump" else 0.0, DUMP_SIGNAL)
 
     def stack(self) -> str:
         return os.pread(self._stack, _MAX_STACK_BYTES, 0).decode(errors="replace")
+
+    def _unpack(self, reply: Reply, borrow: bool) -> Answer:
+        self.news.update(reply.news)
+        self._sources.update(reply.sources | self._sources if reply.sources else {})
+        if reply.step is not None:
+            pickled, has_info, pickled_info = reply.step
+            results = self._results.get(pickled, borrow)
+            step: Answer = (*results, self._infos.get(pickled_info) if has_info else {})
+        self.is_idle = True
+        for warning in reply.warnings:
+            warning.warn()
+        if (symptom := reply.symptom) is None:
+            return step if reply.step else (loads(reply.value),)
+        if symptom.kind is None:
+            return replace(symptom, error=load_error(reply.value, symptom.stack or symptom.detail))
+        return symptom
 
     def _crash(self) -> Symptom | None:
         """The pipe closes a moment before the keeper can say how the process has ended."""

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
+from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._options import DEFAULT_TIMEOUTS
-
-if TYPE_CHECKING:
-    from envpool_mgr._env.child.carried import Saved
 
 
 @dataclass(frozen=True)
@@ -19,16 +17,21 @@ class Deadlines:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class BuildOptions:
     deadlines: Deadlines = Deadlines()
     replacement_number: int = 0
-    # The pickled attributes that earlier envs pass on.
-    carried: Saved | None = None
     # When the wrapper was made, on the clock of files.
     made_at: float = 0.0
+    # What observations are checked against, if not the env's own space.
+    observation_space: Any = None
+    # Whatever the factory has seeded must not give the earlier envs' numbers again.
+    needs_new_chance: bool = False
+    # Whether to answer with the env's `Description`.
+    describes: bool = False
+    endpoint: Endpoint | None = None
 
 
-briefing: ContextVar[Briefing] = ContextVar("briefing")
+being_built: ContextVar[BuildOptions] = ContextVar("being_built")
 
 
 def current_deadlines() -> Deadlines:
@@ -36,7 +39,7 @@ def current_deadlines() -> Deadlines:
 
     A client with time-outs of its own can take these, so that the user sets them once.
     """
-    return briefing.get(Briefing()).deadlines
+    return being_built.get(BuildOptions()).deadlines
 
 
 def replacement_number() -> int:
@@ -45,4 +48,4 @@ def replacement_number() -> int:
     Put it in the names of the env's files, so that a replacement does not overwrite them. An env
     that was never reset, as one that was built only to find out the spaces, does not count.
     """
-    return briefing.get(Briefing()).replacement_number
+    return being_built.get(BuildOptions()).replacement_number

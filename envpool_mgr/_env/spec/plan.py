@@ -13,11 +13,11 @@ import gymnasium as gym
 from envpool_mgr._backends.base import FaultRule
 from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
-from envpool_mgr._env.child.old_gym import as_metadata, as_space
+from envpool_mgr._env.deadlines import Pace
 from envpool_mgr._env.digests import Digester, ResumeKey
 from envpool_mgr._env.faults import Fault
-from envpool_mgr._env.pace import Pace
 from envpool_mgr._env.spec.building import Deadlines
+from envpool_mgr._env.spec.old_gym import as_metadata, as_space
 from envpool_mgr._env.spec.recipe import Check, Description, Factory, Recipe, Tick, checked_factory
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.log_dir import checked_path
@@ -68,8 +68,6 @@ class EnvPlan:
 
     def __init__(self, factory: Factory, options: EnvOptions, *, multi_agent: bool = False) -> None:
         self.multi_agent = multi_agent
-        # Another plan, whose warm processes this one shares.
-        self.spare_plan: EnvPlan | None = None
         for option in options:
             if option not in EnvOptions.__annotations__:
                 raise _unknown(option)
@@ -115,6 +113,7 @@ class EnvPlan:
             for option in ("observation_space", "action_space")
         }
         self.known = self._describe_class(gym.Env if multi_agent else factory)
+        self.carry = _names("carry", options.get("carry", ()))
         tick = options.get("tick")
         self.tick_key = tick if isinstance(tick, str) else None
         if not isinstance(tick, str):
@@ -126,7 +125,7 @@ class EnvPlan:
             fault_on=options.get("fault_on"),
             tick=tick,
             check=_function_of("check", options.get("check"), _CHECK, arguments=3),
-            carry=_names("carry", options.get("carry", ())),
+            carry=self.carry,
             multi_agent=multi_agent,
             resume=self.resume,
         )
@@ -135,12 +134,6 @@ class EnvPlan:
         """A copy whose factory is called with these too."""
         plan = copy.copy(self)
         plan.recipe = self.recipe.with_keywords(keywords)
-        return plan
-
-    def for_standby(self) -> EnvPlan:
-        """A copy for an env that never waits for a server, and is tried once."""
-        plan = copy.copy(self)
-        plan.acquire_timeout = 0.0
         return plan
 
     @property

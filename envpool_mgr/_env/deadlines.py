@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
+
+from envpool_mgr._observe.counts import Counts
 
 _MARGIN = 3.0
 # The first watch of a late env on a pool. Each that ends with no answer makes the next longer.
@@ -54,3 +57,48 @@ class Pace:
         doubt = 1.5 * self._doubt.at(now) + 1
         self._doubt = self._doubt._replace(seconds=min(doubt, self.most), since=now)
         self._could_not_watch = was_cut_short
+
+
+class Deadline(NamedTuple):
+    """Of one call. `kind` is None unless it may be a learned one."""
+
+    sent_at: float
+    seconds: float
+    kind: str | None = None
+
+    @property
+    def at(self) -> float:
+        return self.sent_at + self.seconds
+
+
+class Timing:
+    """What one wrapper has seen of its factory's paces."""
+
+    def __init__(self, paces: dict[str, Pace], counts: Counts) -> None:
+        self._paces, self._counts, self._seen = paces, counts, Counter[str]()
+        # The kind of reset or build that a learned deadline has cut. None is cut until one works.
+        self._cut_early: str | None = None
+        self._is_learning = True
+
+    def deadline(self, kind: str, now: float) -> Deadline:
+        seen = self._counts.steps if kind == "step" else self._seen[kind] * (not self._cut_early)
+        return Deadline(now, self._paces[kind].deadline(now, seen), kind)
+
+    def set_learning(self, is_learning: bool) -> None:
+        """An answer that has lain waiting for the caller says nothing of its env's pace."""
+        self._is_learning = is_learning
+
+    def met(self, deadline: Deadline, now: float) -> None:
+        if (kind := deadline.kind) is not None and self._is_learning:
+            self._seen[kind] += 1
+            self._paces[kind].took(now - deadline.sent_at, now)
+            if self._cut_early and kind != "build":  # a replacement has done what was cut
+                self._paces[self._cut_early].took(now - deadline.sent_at, now)
+                self._cut_early = None
+
+    def missed(self, deadline: Deadline) -> bool:
+        """Returns whether it was a learned one, so that the env may only be slow."""
+        is_hasty = deadline.kind is not None and deadline.seconds < self._paces[deadline.kind].most
+        if is_hasty and deadline.kind != "step":
+            self._cut_early = deadline.kind
+        return is_hasty

@@ -82,7 +82,7 @@ def _part(space: Any) -> gym.Space[Any]:
 
 class _OldGymEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self.env = env
         self._core = getattr(env, "unwrapped", env)
         self._takes_seed = "seed" in inspect.signature(self._core.reset).parameters
         self.observation_space = _part(env.observation_space)
@@ -95,7 +95,7 @@ class _OldGymEnv(gym.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if self._takes_seed:
-            result = self._env.reset(seed=seed, **({"options": options} if options else {}))
+            result = self.env.reset(seed=seed, **({"options": options} if options else {}))
             has_info = type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)
             return result if has_info else (result, {})
         if options:
@@ -106,32 +106,32 @@ class _OldGymEnv(gym.Env[Any, Any]):
             np.random.seed(seed % 2**32)
             if callable(getattr(self._core, "seed", None)):
                 self._core.seed(seed)
-        return self._env.reset(), {}
+        return self.env.reset(), {}
 
     def step(self, action: Any) -> Any:
-        result = self._env.step(action)
+        result = self.env.step(action)
         if len(result) == 4:
             result = (*result[:3], dict(result[3] or {}))
         return convert_to_terminated_truncated_step_api(result)
 
     def render(self) -> Any:
         takes_mode = self.render_mode and "mode" in inspect.signature(self._core.render).parameters
-        return self._env.render(mode=self.render_mode) if takes_mode else self._env.render()
+        return self.env.render(mode=self.render_mode) if takes_mode else self.env.render()
 
     def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+        if hasattr(self.env, "close"):
+            self.env.close()
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self._env, name) or hasattr(self._core, name)
+        return hasattr(self.env, name) or hasattr(self._core, name)
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self._env if hasattr(self._env, name) else self._core, name)
+        return getattr(self.env if hasattr(self.env, name) else self._core, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if name == "render_mode":
             self.render_mode = value
         elif not (force or self.has_wrapper_attr(name)):
             return False
-        setattr(self._core if hasattr(self._core, name) else self._env, name, value)
+        setattr(self._core if hasattr(self._core, name) else self.env, name, value)
         return True

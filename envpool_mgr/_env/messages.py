@@ -1,0 +1,27 @@
+"""What an env tells its wrapper, beside the result of a `Call`."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from envpool_mgr._env.faults import Symptom
+from envpool_mgr._env.recording import Snapshot
+from envpool_mgr._env.setup import Carried
+
+# A step for `step` and `reset`, a tuple of the result for any other operation, or what went wrong.
+Answer = tuple[Any, ...] | Symptom
+# The file and the text of each of the user's modules, by the module's name.
+Sources = dict[str, tuple[str, bytes]]
+
+
+class News(TypedDict, total=False):
+    """It comes with the next answer, and the latest of each kind counts."""
+
+    carried: Carried
+    # With `resume`: what was carried as the last reset began, and this episode's last snapshot.
+    carried_before: Carried | None
+    snapshot: Snapshot | None
+    # The names of what the env keeps from one episode to the next, and does not carry.
+    uncarried: list[str]
+    # A file that it has emptied, although an earlier env wrote it.
+    overwritten: str
