@@ -14,6 +14,7 @@ from envpool_mgr._env.faults import Step
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
+from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError
@@ -105,6 +106,10 @@ class EnvGroup:
     ) -> list[Any]:
         """Calls the attribute inside each env. With `or_get`, one that cannot be called is read."""
         return self._each(lambda n: self.envs[n]._call(name, args, kwargs, or_get=or_get), indices)
+
+    def are_wrapped(self, kind: type, indices: Iterable[int] | None = None) -> list[bool]:
+        """Whether each has a wrapper of that class inside its factory."""
+        return self._each(lambda n: self.envs[n]._guard.ask(Call("is_wrapped", (kind,))), indices)
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""

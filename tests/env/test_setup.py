@@ -156,7 +156,7 @@ def test_a_read_or_a_report_is_not_kept_and_not_run_again(make_env, tmp_path, re
 
 
 class Weather(stub.Client):
-    """Its server counts the steps of a connection. Its requests are numbered, as in many protocols."""
+    """Its server counts the steps of a connection. It numbers its requests, as many clients do."""
 
     requests = 0
 
@@ -220,7 +220,8 @@ from tests.support.envs import Puppet
 class Rewarding(Puppet):
     def reset(self, **kwargs):
         import {name}_late as late
-        return super().reset(**kwargs)[0], {{"is": ({number}, late.NUMBER, os.getcwd(), os.environ["MODE"])}}
+        found = {number}, late.NUMBER, os.getcwd(), os.environ["MODE"]
+        return super().reset(**kwargs)[0], {{"is": found}}
 """
 
 

@@ -201,6 +201,9 @@ class InnerEnv:
     def render(self) -> Any:
         return self._env.render()
 
+    def is_wrapped(self, kind: type) -> bool:
+        return any(isinstance(layer, kind) for layer in self._attributes.layers[:-1])
+
     def has_attr(self, name: str) -> bool:
         return self._env.has_wrapper_attr(name)
 
