@@ -16,6 +16,8 @@ CLASSIC := $(VENV)/classic-verifiers
 # OpenEnv's pins clash with verifiers'. Of SkyRL, only the generator can run without a GPU.
 OPENENV := $(VENV)/openenv
 SKYRL := $(VENV)/skyrl
+# Tianshou pins an older pandas, and runs on ours.
+TIANSHOU := $(VENV)/tianshou
 # Debian has none. Without micromamba to get it, its test skips.
 APPTAINER := $(VENV)/apptainer
 # The peers of the benchmarks.
@@ -48,7 +50,7 @@ test:
 	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
 
 # Whole training runs for which CI has no room.
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.dev $(TIANSHOU)
 	tests/install-system-packages long
 	-test -d $(APPTAINER) || micromamba create -y -q -p $(abspath $(APPTAINER)) -c conda-forge apptainer
 	$(BIN)/python $(PYTEST) -m long
@@ -137,6 +139,11 @@ $(OPENENV)/.done: | $(UV)
 
 $(SKYRL): | $(UV)
 	$(INSTALL) $(VENV) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
+
+$(TIANSHOU): | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $@ 'tianshou==2.1.0; python_version >= "3.11"' \
+		deepdiff==7.0.1 h5py llvmlite==0.50.0 numba==0.68.1 \
+		ordered-set overrides sensai-utils tensorboard
 
 $(PUFFER)/.done: | $(UV)
 	$(PYTHON) -m venv --without-pip $(PUFFER)
