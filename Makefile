@@ -49,7 +49,7 @@ test:
 	$(MAKE) -j3 system-packages lint test-classic test-newest test-states $(OPENENV)/.done $(SKYRL)
 	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
 
-# Whole training runs for which CI has no room.
+# The tests for which CI has no room.
 test-long: $(VENV)/.dev $(TIANSHOU)
 	tests/install-system-packages long
 	-test -d $(APPTAINER) || micromamba create -y -q -p $(abspath $(APPTAINER)) -c conda-forge apptainer
