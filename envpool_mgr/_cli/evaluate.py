@@ -55,7 +55,9 @@ def evaluate(
     ] = None,
     attempts: Annotated[int, typer.Option(help="So many faults fail an episode.")] = 3,
     max_steps: Annotated[int, typer.Option(help="Truncate an episode after so many.")] = 1_000_000,
-    label: Annotated[str | None, typer.Option(help="Such as the checkpoint's name.")] = None,
+    label: Annotated[
+        str | None, typer.Option(help="Names the policy, so that a run can resume without proof.")
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try the failed episodes again.")
     ] = False,
@@ -120,7 +122,9 @@ def evaluate(
             )
     except BaseException as error:
         if has_begun and not isinstance(error, ConfigError) and output.is_file():
-            report(_evaluation.read_evaluation(output), "The same command resumes.")
+            so_far = _evaluation.read_evaluation(output)
+            is_known = label or so_far.settings.get("policy_digest")
+            report(so_far, f"The same command resumes{'' if is_known else ', with --trust-code'}.")
         raise
     report(result, f"Results:     {output}")
     raise typer.Exit(bool(result.missing))

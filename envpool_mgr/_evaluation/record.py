@@ -13,10 +13,10 @@ import msgspec
 
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._evaluation.results import Episode, Evaluation
-from envpool_mgr._evaluation.settings import OF_CODE
+from envpool_mgr._evaluation.settings import OF_CODE, OF_PROOF, doubt_about_policy
 from envpool_mgr._forks import after_fork
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = "envpool-mgr evaluation"
 
 
@@ -107,7 +107,8 @@ class Record:
             self._write(first)
             return []
         for name, now in header.settings.items():
-            if name not in self._trusted and (then := earlier.settings.get(name)) != now:
+            then = earlier.settings.get(name)
+            if name not in (*self._trusted, *OF_PROOF) and then != now:
                 unless = ", or if it is the same after all, pass trust_code" * (name in OF_CODE)
                 shorten = reprlib.Repr()
                 shorten.maxstring = 200
@@ -115,6 +116,12 @@ class Record:
                     f"{self._path} is from other settings: {name} was {shorten.repr(then)}, and "
                     f"is now {shorten.repr(now)}. Choose another file{unless}."
                 )
+        if not self._trusted and (doubt := doubt_about_policy(earlier.settings, header.settings)):
+            raise ConfigError(
+                f"{self._path} may hold another policy's scores: {doubt}. Choose another file, or "
+                "if it is the same policy, pass trust_code. An evaluation that has a label from "
+                "its start resumes on that label."
+            )
         self._file.truncate(whole)
         self._write(b"" if data[:whole].endswith(b"\n") else b"\n")
         return list(earlier.attempts)

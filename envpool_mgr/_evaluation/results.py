@@ -99,7 +99,8 @@ class Evaluation:
             f"Episodes:    {self.planned} planned, {self.attempted} attempted, {self.completed} "
             f"completed, {self.rerun} rerun, {self.failed} failed",
             f"Mean return: {'none' if mean is None else f'{mean:.6g}'}"
-            + (f" (95% interval {interval[0]:.6g} to {interval[1]:.6g})" if interval else ""),
+            + (f" (95% interval {interval[0]:.6g} to {interval[1]:.6g})" if interval else "")
+            + (f", with {self.failed} of {self.planned} failed" if self.failed else ""),
         ]
         if cut := sum(episode.steps == self.settings.get("max_steps") for episode in self.episodes):
             lines.append(f"Truncated:   {cut} reached max_steps.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
 import os
 import queue
@@ -15,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_mgr._env.env import ResilientEnv
-from envpool_mgr._env.faults import FAULT_KEY
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError, PoisonInput
 from envpool_mgr._evaluation import settings as checks
+from envpool_mgr._evaluation.playing import Play
 from envpool_mgr._evaluation.progress import progress_of
 from envpool_mgr._evaluation.record import Record
 from envpool_mgr._evaluation.results import Episode, Evaluation
@@ -64,9 +63,11 @@ def evaluate(
         scenarios: The `options` of `reset`, which the env gets as they are. The file records them
             as JSON, so they may hold what that can, and NumPy arrays.
         workers: How many episodes run at once. By default the pool's room, up to 32, or else 1.
-        attempts: An episode that faults so often has failed. It gets no score.
+        attempts: An episode that faults so often has failed, as has one whose actions break a
+            fresh env at the same step. It gets no score.
         max_steps: An episode is truncated after so many.
-        label: Tells evaluations apart that differ only in their data, such as a checkpoint's name.
+        label: Names the policy, as a checkpoint's name does. Without one, `output` is resumed only
+            if the policy's code and data can be read, and are the same.
         retry_failed: Gives the episodes that the file has as failed their attempts again.
         trust_code: Resumes even if the env, its servers, the policy or the penalty look different.
         progress: Show progress on standard error.
@@ -75,7 +76,8 @@ def evaluate(
         The results. Look at `missing` before you use the mean.
 
     Raises:
-        ConfigError: An option is wrong, or `output` is from other settings.
+        ConfigError: An option is wrong, or `output` is from other settings, or may be another
+            policy's.
         PoolUnavailable: No instance could be had. Like a bug, it keeps what has been done.
     """
     if not callable(policy) and policy != "random":
@@ -94,6 +96,7 @@ def evaluate(
         "env": checks.name_of(factory, is_copied=plan.isolation == "process"),
         "servers": info_of(plan.pool).backend if plan.pool else None,
         "policy": checks.name_of(policy),
+        **checks.proof_of(policy),
         "label": label,
         "seeds": checks.seeds_in_brief(run.seeds),
         "scenarios": run.recorded,
@@ -168,10 +171,7 @@ class _Run:
             with ResilientEnv(self._plan) as env:
                 env.take_charge_of_faults()
                 for index in self._indices():
-                    while attempt := self._play(env, index):
-                        self._news.put(attempt)
-                        if attempt.outcome != "fault":
-                            break
+                    self._play(env, index)
         except BaseException as error:
             if index is not None:
                 seed = self.seeds[index % len(self.seeds)]
@@ -187,37 +187,32 @@ class _Run:
             while not self._is_stopping:
                 yield self.left.popleft()
 
-    def _play(self, env: Any, index: int) -> Episode | None:
-        """None if the evaluation is stopping."""
+    def _play(self, env: ResilientEnv, index: int) -> None:
+        """Reports each attempt, unless the evaluation stops before its end."""
         place, seed = divmod(index, len(self.seeds))
-        seed, scenario, total, steps = self.seeds[seed], self.scenarios[place], 0.0, 0
+        play = Play(env, self._policy, self.seeds[seed], self.scenarios[place], self.max_steps)
 
-        def ended(outcome: Any, **facts: Any) -> Episode:
-            now = time.time()
-            return Episode(
+        def report(outcome: Any, **facts: Any) -> None:
+            attempt = Episode(
                 index=index,
-                seed=seed,
+                seed=self.seeds[seed],
                 scenario=self.recorded[place],
                 outcome=outcome,
-                time=now,
-                steps=steps,
+                time=time.time(),
+                steps=play.steps,
                 **facts,
             )
+            self._news.put(attempt)
 
         try:
-            observation, _ = env.reset(seed=seed, options=copy.deepcopy(scenario))
-        except PoisonInput as error:
-            return ended("failed", fault=str(error))
-        act = self._policy() if isinstance(self._policy, type) else self._policy
-        env.action_space.seed(seed)
-        while not self._is_stopping:
-            action = env.action_space.sample() if isinstance(act, str) else act(observation)
-            observation, reward, terminated, truncated, info = env.step(action)
-            if FAULT_KEY in info and not terminated:  # a penalised step is real
+            while fault := play.attempt(lambda: self._is_stopping):
                 self._faults[index] += 1
-                is_last = self._faults[index] >= self.attempts
-                return ended("failed" if is_last else "fault", fault=str(env.last_fault))
-            total, steps = total + float(reward), steps + 1
-            if terminated or truncated or steps == self.max_steps:
-                return ended("completed", episode_return=total, terminated=bool(terminated))
-        return None
+                if play.is_reproduced or self._faults[index] >= self.attempts:
+                    proof = "its actions broke a fresh env too: " * play.is_reproduced
+                    report("failed", fault=f"{proof}{fault}")
+                    return
+                report("fault", fault=str(fault))
+        except PoisonInput as error:
+            report("failed", fault=str(error))
+        if play.is_complete:
+            report("completed", episode_return=play.total, terminated=play.terminated)

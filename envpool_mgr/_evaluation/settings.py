@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from envpool_mgr._errors import ConfigError
+from envpool_mgr._evaluation.fingerprint import NoFingerprint, fingerprint
 from envpool_mgr._options import count
 
 MAX_EPISODES = 1_000_000
 # The settings that are only a likeness of some code.
 OF_CODE = ("env", "servers", "policy", "penalty")
+OF_PROOF = ("policy_digest", "no_digest_because")
 
 
 def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -60,8 +62,28 @@ def seeds_in_brief(seeds: list[int]) -> str | list[int]:
     return f"{seeds[0]} to {seeds[-1]}" if is_range else seeds
 
 
+def proof_of(policy: Any) -> dict[str, str | None]:
+    """The settings that show it to be the same policy, or say why nothing can."""
+    try:
+        return {"policy_digest": fingerprint(policy), "no_digest_because": None}
+    except NoFingerprint as why:
+        return {"policy_digest": None, "no_digest_because": str(why)}
+
+
+def doubt_about_policy(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """For settings that are otherwise equal: why they may be of two policies, if they may."""
+    if now["label"] or now["policy"] == "random":
+        return None
+    if now["policy_digest"] is None:
+        return f"this one cannot be compared, since {now['no_digest_because']}"
+    if then.get("policy_digest") is None:
+        return "the file has no digest of its policy"
+    is_same = then["policy_digest"] == now["policy_digest"]
+    return None if is_same else "the policy's code or data have changed"
+
+
 def name_of(code: Any, *, is_copied: bool = False) -> str:
-    """The same in every process. It cannot see a model's weights, which is what a label is for.
+    """The same in every process. It does not see a model's weights.
 
     Code that `is_copied` to another process cannot change the containers that it has captured, so
     those say what it is.

@@ -1,11 +1,14 @@
 """Evaluation, on an env behind a real ZeroMQ socket."""
 
 import functools
+import itertools
 import json
 import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 pytest.importorskip("zmq")
@@ -13,7 +16,8 @@ pytest.importorskip("zmq")
 from envpool_mgr import Command, ConfigError, GrpcEnv, GrpcServer, evaluate, read_evaluation
 from envpool_mgr._evaluation.settings import name_of
 from tests.support import cli, cli_process, until, zmq_sim
-from tests.support.envs import Puppet
+from tests.support.envs import Puppet, segfault
+from tests.support.replays import Walk, troubled
 
 OLD = Path(__file__).parent / "data/results-v1.jsonl"
 
@@ -41,7 +45,7 @@ def test_2000_episodes_get_past_number_297(run, tmp_path):
     counts = {"planned": 2000, "attempted": 2000, "completed": 1999, "rerun": 3, "failed": 1}
     interval = pytest.approx((999 - 25.319, 999 + 25.319), abs=0.01)
     assert result.summary() == {**counts, "missing": 1, "mean_return": 999, "interval": interval}
-    assert [a.outcome for a in result.attempts if a.seed == 1999] == ["fault", "fault", "failed"]
+    assert [a.outcome for a in result.attempts if a.seed == 1999] == ["fault", "failed"]
     assert "INCOMPLETE" in str(result)
     assert read_evaluation(tmp_path / "out.jsonl") == result == run(seeds=2000)
     (tmp_path / "always-1999").unlink()
@@ -142,8 +146,11 @@ def test_format_1_opens_whole_and_resumes(tmp_path):
     assert old.interval == pytest.approx((24 - 76.236, 24 + 76.236))
     copy = Path(shutil.copy(OLD, tmp_path))
     assert evaluate("CartPole-v1", "random", seeds=4, output=copy).completed == 3
+    copy.write_text(OLD.read_text().replace('"random"', json.dumps(name_of(zmq_sim.policy))))
+    with pytest.raises(ConfigError, match="the file has no digest of its policy"):
+        evaluate("CartPole-v1", zmq_sim.policy, seeds=4, output=copy)
     for old_text, new_text, message in (
-        ('"version":1', '"version":2', "Upgrade"),
+        ('"version":1', '"version":3', "Upgrade"),
         ("18.0", "", "Line 2"),
     ):
         copy.write_text(OLD.read_text().replace(old_text, new_text))
@@ -163,3 +170,90 @@ def test_the_env_gets_the_users_own_scenario_and_the_run_resumes(tmp_path):
     options = {"scenarios": [{"prizes": {1: 10}, "goal": (1, 2)}], "output": tmp_path / "out"}
     first, again = (evaluate(Treasure, zmq_sim.policy, **options) for _ in range(2))
     assert (first.returns, again) == ([10], first)
+
+
+class Model:
+    def __init__(self, action):
+        self.weights = np.array([action])
+
+    def predict(self, observation):
+        return self.weights[0]
+
+
+def test_a_file_resumes_only_on_proof_or_on_a_label(tmp_path):
+    def run(policy, name, **options):
+        return evaluate("CartPole-v1", policy, output=tmp_path / name, isolation="none", **options)
+
+    assert run(Model(0).predict, "a").attempts == run(Model(0).predict, "a").attempts
+    with pytest.raises(ConfigError, match="another policy's scores: the policy's code or data"):
+        run(Model(1).predict, "a")
+
+    def from_disk(observation):
+        return np.load(path)
+
+    np.save(path := str(tmp_path / "latest.npy"), 0)
+    first = run(from_disk, "b")
+    with pytest.raises(ConfigError, match=r"cannot be compared, since it uses numpy.*load"):
+        run(from_disk, "b")
+    assert run(from_disk, "b", trust_code=True) == first
+    assert run(from_disk, "c", label="step-9") == run(from_disk, "c", label="step-9")
+
+
+class Lottery(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(10)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action == self.np_random.integers(10)), True, False, {}
+
+
+def test_the_random_policy_does_not_draw_what_the_env_draws(tmp_path):
+    result = evaluate(Lottery, "random", seeds=200, output=tmp_path / "out", isolation="none")
+    assert result.mean_return == pytest.approx(0.1, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("is_seeded", "options"), [(True, {}), (False, {}), (True, {"resume": True})]
+)
+def test_a_move_that_crashes_the_env_is_not_played_until_it_wins(tmp_path, is_seeded, options):
+    class Cliff(Walk):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed if is_seeded else None, options=options)
+
+        def step(self, action):
+            return segfault() if action else super().step(action)
+
+    moves = itertools.chain([0, 0, 0, 0, 1], itertools.repeat(0))
+    options = {**options, "seeds": 3, "max_steps": 3, "output": tmp_path / "out"}
+    result = evaluate(Cliff, lambda seen: next(moves), **options)
+    assert [episode.outcome for episode in result.episodes] == ["completed", "failed", "completed"]
+    assert "its actions broke a fresh env too: crash" in result.episodes[1].fault
+    assert str(result).splitlines()[1].endswith("with 1 of 3 failed")
+
+
+def test_after_a_chance_fault_the_policy_goes_on_where_it_was(tmp_path):
+    def run(factory, name):
+        chance = np.random.default_rng(0)
+        return evaluate(factory, lambda seen: chance.integers(2), seeds=3, output=tmp_path / name)
+
+    # The second crash is in the replay, at an earlier step than the first.
+    faulty = run(troubled("CartPole-v1", tmp_path, crashes=[5, 7]), "faulty")
+    assert (faulty.returns, faulty.rerun) == (run("CartPole-v1", "calm").returns, 1)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_an_env_that_does_not_replay_is_scored_on_a_new_start(tmp_path, is_strict):
+    class Echo(Lottery):
+        def reset(self, *, seed=None, options=None):
+            self.cue = len(list(tmp_path.glob("reset-*")))
+            (tmp_path / f"reset-{self.cue}").touch()
+            return self.cue, {}
+
+        def step(self, action):
+            assert action == self.cue or not is_strict
+            return (0, float(action == self.cue), True, False, {}) if self.cue else segfault()
+
+    assert evaluate(Echo, lambda cue: cue, output=tmp_path / "out").returns == [1]
