@@ -82,3 +82,4 @@ def test_the_drill_takes_a_users_own_config_and_env(tmp_path):
     arguments = ["--config=own.toml", "--faults=2", "--step-timeout=1", "--reset-timeout=2"]
     output = cli(tmp_path, "drill", "tests.support.stub:Client", *arguments, TMPDIR=str(tmp_path))
     assert re.search(r"survived: +2", output)
+    assert "Bare and guarded: the same in" in output

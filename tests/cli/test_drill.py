@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, cli
+from envpool_mgr._cli.drill.comparison import compare
+from tests.support import ROOT, cli, drilled, kill
 
 
 @pytest.fixture
@@ -27,6 +28,8 @@ def test_it_reports_what_was_survived(drill):
         "survived:  2",
         "Recovery",
         "Uptime",
+        "Bare and guarded: the same in",
+        "no attribute was seen",
         "PASSED",
     ):
         assert text in result.stdout
@@ -76,3 +79,34 @@ def test_fault_on_names_an_exception(tmp_path, command):
     assert "Severed" in cli(tmp_path, *argv, status=1, TMPDIR=str(tmp_path))
     cli(tmp_path, *argv, "--fault-on", "tests.support.owning:Severed", TMPDIR=str(tmp_path))
     assert "Severd" in cli(tmp_path, *argv, "--fault-on", "tests.support.owning:Severd", status=1)
+
+
+@pytest.mark.slow
+def test_it_fails_if_the_guarded_env_differs(drill):
+    result = drill("tests.support.drilled:two_faced", "--faults", "1")
+    assert result.returncode == 1
+    assert "DIFFERENT in reward, at step 1 of episode 1" in result.stdout
+    assert "survived:  1" in result.stdout
+
+
+def test_the_line_that_it_prints_keeps_what_a_replacement_would_forget(make_env):
+    comparison = compare(drilled.Curriculum, None, 0, (), 60)
+    assert not comparison.differs
+    assert "but for info['episode']['t']," in str(comparison)
+    guarded = make_env(drilled.Curriculum, carry=eval(str(comparison).partition("carry=")[2]))
+    bare = drilled.Curriculum()
+    assert guarded.reset()[1] == bare.reset()[1]
+    kill(guarded._guard.envs.env.worker.pid)
+    guarded.step(0)
+    assert guarded.reset()[1] == bare.reset()[1]
+
+
+@pytest.mark.parametrize(
+    ("factory", "text"),
+    [(drilled.unseeded, "one seed differ too: reward"), (drilled.fragile, "exited with code 3")],
+)
+def test_without_a_bare_run_that_repeats_it_claims_nothing(factory, text):
+    comparison = compare(factory, None, 0, (), 60)
+    assert not comparison.differs
+    assert comparison.verdict.startswith("not compared")
+    assert text in comparison.verdict
