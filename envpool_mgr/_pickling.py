@@ -22,7 +22,11 @@ _known: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    refused: Sequence[object]
+
     def reducer_override(self, obj: Any) -> Any:
+        if self.refused and any(obj is each for each in self.refused):
+            raise pickle.PicklingError(f"it refers to {obj!r}")
         if isinstance(obj, type | types.FunctionType) and isinstance(obj.__module__, str):
             _send_by_value_unless_importable(obj.__module__)
         if isinstance(obj, type):
@@ -63,10 +67,14 @@ def _send_by_value_unless_importable(name: str) -> None:
         cloudpickle.register_pickle_by_value(module)
 
 
-def dumps(value: object, *, known: Sequence[object] = ()) -> bytes:
-    """The `known` objects are not copied: `loads` puts its own in their places."""
+def dumps(value: object, *, known: Sequence[object] = (), refused: Sequence[object] = ()) -> bytes:
+    """The `known` objects are not copied: `loads` puts its own in their places.
+
+    Raises if the value refers to one of the `refused`.
+    """
     file = io.BytesIO()
     pickler = _Pickler(file)
+    pickler.refused = refused
     if known:
         places = {id(each): place for place, each in enumerate(known)}
         pickler.persistent_id = lambda each: places.get(id(each))

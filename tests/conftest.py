@@ -42,6 +42,7 @@ def ordinary_ctrl_c():
 @pytest.fixture(autouse=True)
 def own_pool_names(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVPOOL_MGR_RUN_DIR", str(tmp_path / "run"))
+    monkeypatch.delenv("ENVPOOL_MGR_TOKEN", raising=False)
 
 
 @pytest.fixture(autouse=True)

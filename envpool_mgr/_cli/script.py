@@ -36,14 +36,27 @@ def script_of(episode: EpisodeFile, env: str, *, has_server: bool) -> str:
                 lines.append(f"env.reset(seed={first}, options={rest[0]})")
             case "step":
                 lines.append(f"env.step({first})")
-            case "set_attr":
-                lines.append(f"env.set_wrapper_attr({first}, {rest[0]}, force={rest[1]})")
+            case "set_attr" | "edit" if "." in args[0]:
+                owner, _, name = args[0].rpartition(".")
+                lines.append(f"setattr({_attribute(owner)}, {name!r}, {rest[0]})")
+            case "set_attr" | "edit":
+                lines.append(f"env.set_wrapper_attr({first}, {rest[0]})")
             case "write":
                 lines.append(f"env{'.env' * args[0]}.{args[1]} = {first}")
+            case "random_state":
+                lines.append(f"env.np_random.bit_generator.state = {first}")
             case "call_method":
-                lines.append(f"env.get_wrapper_attr({first})(*{rest[0]}, **{rest[1]})")
+                lines.append(f"{_attribute(args[0])}(*{rest[0]}, **{rest[1]})")
     lines[-1] = f"print({lines[-1]})"
     return "\n".join(lines) + "\n"
+
+
+def _attribute(name: str) -> str:
+    first, *parts = name.split(".")
+    found = f"env.get_wrapper_attr({first!r})"
+    for part in parts:
+        found = f"getattr({found}, {part!r})"
+    return found
 
 
 def _literal(value: Any) -> str:

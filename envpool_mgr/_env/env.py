@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar
 
 import gymnasium as gym
+import numpy as np
 
 from envpool_mgr._env.calls import Calls, run_all
+from envpool_mgr._env.copies import Copies
 from envpool_mgr._env.driver import inherited
 from envpool_mgr._env.faults import Fault, Step
 from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.host import Host
+from envpool_mgr._env.inner_object import InnerObject
 from envpool_mgr._env.launcher import Launcher
+from envpool_mgr._env.outside import adapt_what_is_imported
 from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
@@ -29,9 +36,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Asked for by name, these are the wrapper's. Every other name is the inner env's.
-_DESCRIBED = Description._fields
+_DESCRIBED = Description._fields[:5]
 _OWN_METHODS = ("close", "render", "reset", "serve_metrics", "step", "take_charge_of_faults")
-_OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "last_fault"}
+_OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "last_fault", "unwrapped"}
 
 
 class ResilientEnv(gym.Env[Any, Any]):
@@ -83,7 +90,23 @@ class ResilientEnv(gym.Env[Any, Any]):
         PoolUnavailable: The spaces are not known, and no instance could be had to ask.
     """
 
+    _PREFIX = ""
+
+    # Assignments to these stay here, and all others reach the inner env.
+    _copies: Copies
+    _finalizer: Any
     _frame: Any
+    _guard: Guard
+    _has_siblings: bool
+    _launcher: Launcher
+    _met: Description | None
+    _np_random_seed: int | None
+    _patience: float
+    _plan: EnvPlan
+    _reporter: Any
+    _servers: list[MetricsServer]
+    _shown: Description
+    _view: Any
 
     def __init__(self, factory: Factory | EnvPlan, **options: Unpack[EnvOptions]) -> None:
         if isinstance(factory, EnvPlan) and options:
@@ -101,6 +124,42 @@ class ResilientEnv(gym.Env[Any, Any]):
         """The details of the most recent fault, in any call."""
         return self._guard.last_fault
 
+    @property
+    def unwrapped(self) -> gym.Env[Any, Any]:
+        """Its attributes and methods are those of the env inside the factory's wrappers."""
+        spaces = self._guard.envs.spaces
+        if (known := spaces.built or self._shown).core is None and known.names is not None:
+            return self
+        if (view := self._view()) is None:
+            self._view = weakref.ref(view := _Unwrapped(self))
+        return view  # type: ignore[no-any-return]
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        """In an episode, a wrapper around this one draws from the inner env's own generator."""
+        self._run(self._copies.lend_generator())
+        return self._copies.generator
+
+    @np_random.setter
+    def np_random(self, generator: np.random.Generator) -> None:
+        self.set_wrapper_attr("np_random", generator)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN_FIELDS or name.startswith("__") or "_shown" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        guard, names = self._guard, self._shown.names
+        is_new = not (guard.envs.env or guard.episodes.number or guard.envs.setup.changes)
+        if is_new and names is not None and name not in names:  # not worth a server
+            raise AttributeError(f"The env has no attribute {name!r}")
+        return self._run(self._get(self._PREFIX + name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in _OWN_FIELDS or type(self) not in (ResilientEnv, _Unwrapped)
+        if is_own or name == "np_random":
+            super().__setattr__(name, value)
+        else:
+            self._run(self._set(self._PREFIX + name, value, True))
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -116,6 +175,8 @@ class ResilientEnv(gym.Env[Any, Any]):
 
         Raises the env's own bug, or `gymnasium.error.ResetNeeded` if no episode is running.
         """
+        if self._copies.are_out:
+            self._run(self._copies.send_edits())
         try:
             if (env := self._guard.running) is not None:
                 env.begin_step(action)
@@ -134,9 +195,9 @@ class ResilientEnv(gym.Env[Any, Any]):
         return name in _OWN_ATTRIBUTES or self._run(self._guard.ask(Call("has_attr", (name,))))
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """A copy of the inner env's attribute. For a function, one that calls it there.
+        """The inner env's attribute. An edit of it, or a call, takes effect in the env.
 
-        That one raises `InstanceLost` on a fault, since the call may or may not have run.
+        Raises `InstanceLost` if it meets a fault, and another on the replacement.
         """
         return self._run(self._get(name))
 
@@ -185,25 +246,37 @@ class ResilientEnv(gym.Env[Any, Any]):
         )
         self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
         self._finalizer = weakref.finalize(self, self._guard.drop)
-        self._servers: list[MetricsServer] = []
-        self._frame = None
-        self._met: Description | None = None
+        self._servers = []
+        self._frame = self._met = None
+        self._copies, self._view = Copies(self._guard), lambda: None
+        adapt_what_is_imported()
+        _open_guards().add(self._guard)
         after_fork(self, ResilientEnv._leave_to_parent)
 
     async def _describe(self) -> None:
         await self._guard.describe()
-        self._shown = shown = self._guard.envs.spaces.shown
+        shown = self._guard.envs.spaces.shown
         assert shown is not None
-        self.observation_space, self.action_space, self.metadata, self.render_mode = shown
+        self._shown = shown
+        self.observation_space, self.action_space, self.metadata, self.render_mode, self.spec = (
+            shown[:5]
+        )
 
     async def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
-        super().reset(seed=seed)
+        if self._copies.are_out:
+            await self._copies.send_edits(of_all=True)
+        if seed is not None:
+            gym.utils.seeding.np_random(seed)  # which raises as the env would
+            self._np_random_seed = seed
+            self._copies.reseed(seed)
         step = await self._guard.reset(seed, options)
         if self._met is None:
+            adapt_what_is_imported()
             self._catch_up()
         return step
 
     async def _render(self) -> Any:
+        await self._copies.send_edits()
         if self._guard.running is not None or not self._guard.episodes.number:
             try:
                 self._frame = await self._guard.ask(Call("render"), repeatable=False)
@@ -214,23 +287,32 @@ class ResilientEnv(gym.Env[Any, Any]):
     async def _get(self, name: str) -> Any:
         if name in _OWN_ATTRIBUTES:
             return getattr(self, name)
-        is_function, value = await self._guard.ask(Call("get_attr", (name,)))
-        if is_function:
+        await self._copies.send_edits()
+        found = await self._guard.ask(Call("get_attr", (name,)))
+        if found.kind == "function":
             return lambda *args, **kwargs: self._run(self._call(name, args, kwargs))
-        return value
+        if found.kind == "copy":
+            return self._copies.hand_out(name, found.value, found.origin)
+        return InnerObject(self, name) if found.kind == "object" else found.value
 
     async def _set(self, name: str, value: Any, force: bool) -> bool:
+        await self._copies.send_edits()
         if (is_set := await self._guard.set_attribute(name, value, force)) and name in _DESCRIBED:
-            setattr(self, name, value)
+            vars(self)[name] = value
         return is_set
 
     async def _call(self, name: str, args: Any, kwargs: Any, *, or_get: bool = False) -> Any:
         if name == "render" and not (args or kwargs):
             return await self._render()
         if name not in _OWN_ATTRIBUTES:
+            await self._copies.send_edits()
             return await self._guard.call_method(name, args, kwargs, or_get=or_get)
         own = getattr(self, name)
         return own if or_get and not callable(own) else own(*args, **kwargs)
+
+    async def _is_wrapped(self, kind: type) -> bool:
+        """By name, since to unpickle the class could import a whole trainer there."""
+        return bool(await self._guard.ask(Call("is_wrapped", (kind.__module__, kind.__qualname__))))
 
     async def _close(self) -> None:
         while self._servers:
@@ -245,14 +327,15 @@ class ResilientEnv(gym.Env[Any, Any]):
         envs = self._guard.envs
         self._met, shown = envs.spaces.built, envs.spaces.shown
         assert self._met is not None and shown is not None  # noqa: PT018
-        news = {
+        news: dict[str, Any] = {
             "metadata": self.metadata | self._met.metadata,
             "render_mode": self._met.render_mode,
         }
         if shown is not self._shown:
-            news = shown._asdict()
+            news = dict(zip(_DESCRIBED, shown, strict=False))
+        news["spec"] = self.spec or self._met.spec
         for name in news.keys() - {change.key for change in envs.setup.changes}:
-            setattr(self, name, news[name])
+            vars(self)[name] = news[name]
 
     def _run(self, work: Work[T]) -> T:
         return run_all([self._guard], [work])[0]
@@ -261,4 +344,63 @@ class ResilientEnv(gym.Env[Any, Any]):
         """A forked copy gets an env of its own at its next `reset`."""
         self._finalizer.detach()
         inherited.append(self._guard)
+        _open_guards().discard(self._guard)
         self._set_up(self._plan, self._launcher, self._has_siblings, parents=self._guard)
+
+
+_OWN_FIELDS = {*ResilientEnv.__annotations__, *_DESCRIBED, *_OWN_METHODS}
+
+
+class _Unwrapped(ResilientEnv):
+    """Another face of the same wrapper, for which names are those of the innermost env."""
+
+    __slots__ = ("_wrapper",)
+    _PREFIX = "unwrapped."
+
+    def __init__(self, wrapper: ResilientEnv) -> None:
+        object.__setattr__(self, "_wrapper", wrapper)  # which lives for as long as this does
+        object.__setattr__(self, "__dict__", vars(wrapper))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("observation_space", "action_space", "reset", "step"):
+            core = (self._guard.envs.spaces.built or self._shown).core
+            if core is not None and name.endswith("_space"):
+                return getattr(core, name)
+            if core is not None and core.wrappers:
+                return functools.partial(_refuse_to_pass_by, name, core.wrappers)
+        if name == "_np_random":  # `gymnasium.Env` has one of its own
+            return self._run(self._get(f"unwrapped.{name}"))
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("metadata", "render_mode"):
+            self._run(self._set(f"unwrapped.{name}", value, True))
+        if name in ("observation_space", "action_space"):
+            raise ConfigError(
+                f"The env's {name} cannot be changed from here. Set it in the factory."
+            )
+        super().__setattr__(name, value)
+
+
+def _refuse_to_pass_by(name: str, wrappers: list[str], *args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError(
+        f"env.unwrapped.{name}() would pass by {', '.join(wrappers)}, but only the whole env is "
+        "guarded. Call it on the wrapper, or have the factory return the unwrapped env."
+    )
+
+
+@functools.cache
+def _open_guards() -> weakref.WeakSet[Guard]:
+    """At exit their envs finish their files and run their hooks, as a bare env would."""
+    guards = weakref.WeakSet[Guard]()
+
+    def leave() -> None:
+        envs = [(guard, guard.envs.env) for guard in guards]
+        idle = [
+            guard for guard, env in envs if env and env.state == "ready" and env.worker.is_isolated
+        ]
+        with contextlib.suppress(Exception):
+            run_all(idle, (guard.close(is_asked=False) for guard in idle))
+
+    atexit.register(leave)
+    return guards

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from envpool_mgr._env.faults import Fault
 from envpool_mgr._env.giving_up import FaultBudget
-from envpool_mgr._env.recording import Recording
+from envpool_mgr._env.recording import Recording, copy_of
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._observe.counts import Counts
+
+# By these keys of an info, monitors and trainers know a whole episode.
+_OF_ENDINGS = ("episode", "terminal_observation", "TimeLimit.truncated")
 
 
 class Episodes:
@@ -20,15 +24,15 @@ class Episodes:
     Attributes:
         number: How many have begun.
         recording: Of the latest, until the next reset begins.
-        cut_by: The fault that has cut it, and the last observation, until a step reports them.
+        cut_by: Its fault, with the last observation and info, until a step reports them.
     """
 
     def __init__(self, plan: EnvPlan, counts: Counts) -> None:
         self._name, self._counts = plan.name, counts
         self.number = self._steps_before = 0
         self.recording: Recording | None = None
-        self.cut_by: tuple[Fault, Any] | None = None
-        self._has_faulted = False
+        self.cut_by: tuple[Fault, Any, Any] | None = None
+        self._has_faulted, self._earlier_info = False, dict[str, Any]()
         self._budget = FaultBudget("episodes", plan.fault_budget, plan.fault_window)
         self._reset_budget = FaultBudget("resets", plan.fault_budget, plan.fault_window)
 
@@ -45,22 +49,30 @@ class Episodes:
         self._reset_budget.record(faulted=after_fault)
         self.number, self.recording = self.number + 1, recording
 
-    def cut(self, fault: Fault, observation: Any) -> None:
+    def cut(self, fault: Fault, observation: Any, info: Any) -> None:
+        """If no step of this episode has worked, the info gets the keys of an earlier one's too."""
+        info = (
+            {**(self._earlier_info if not self.steps else {}), **info} if type(info) is dict else {}
+        )
+        self._earlier_info = info = {key: info[key] for key in info if key not in _OF_ENDINGS}
         self._budget.record(faulted=True)
-        self._has_faulted, self.cut_by = True, (fault, observation)
+        self._has_faulted, self.cut_by = True, (fault, observation, copy_of(info))
 
-    def take_cut(self) -> tuple[Fault, Any] | None:
+    def take_cut(self) -> tuple[Fault, Any, Any] | None:
         cut_by, self.cut_by = self.cut_by, None
         return cut_by
 
     def learn_outcome(self, fault: Fault) -> None:
         """After the attempt to resume the latest."""
         assert self.cut_by is not None
-        self.cut_by = None if fault.resumed else (fault, self.cut_by[1])
+        self.cut_by = None if fault.resumed else (fault, *self.cut_by[1:])
 
-    def end(self, *, was_running: bool) -> bool:
-        """Returns whether the latest has worked."""
-        if (worked := was_running and self.steps > 0) and not self._has_faulted:
+    def end(self, last_info: Callable[[], Any] | None) -> bool:
+        """Returns whether the latest has worked. `last_info` is None unless it was running."""
+        worked = last_info is not None and self.steps > 0
+        if worked and last_info is not None and not self._earlier_info:
+            self._earlier_info = info if type(info := last_info()) is dict else {}
+        if worked and not self._has_faulted:
             self._budget.record(faulted=False)
         self._has_faulted, self._steps_before = False, self._counts.steps
         self.cut_by = self.recording = None

@@ -15,10 +15,18 @@ from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._pickling import dumps, loads
 
-# Version 2 has added `write`.
+# Version 2 has added `write`, `edit`, `random_state`, and names with dots.
 FORMAT_VERSION = 2
 _MOST_BYTES = 8 * 2**20
-_ARGUMENTS = {"set_attr": 3, "write": 3, "call_method": 3, "reset": 2, "step": 1}
+_ARGUMENTS = {
+    "set_attr": 3,
+    "write": 3,
+    "edit": 2,
+    "random_state": 1,
+    "call_method": 3,
+    "reset": 2,
+    "step": 1,
+}
 
 
 class EpisodeFile(msgspec.Struct, kw_only=True):

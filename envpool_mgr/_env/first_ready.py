@@ -55,6 +55,8 @@ class FirstReady(Calls[Result]):
                     self._ended.remove(index)
                     self.submit(index, self._reset(index, None, None))
                     continue
+                if (wrapper := self._envs[index])._copies.are_out:
+                    wrapper._run(wrapper._copies.send_edits())
                 if (env := self._guards[index].running) is not None:
                     env.begin_step(action)
                 self.submit(index, self._step(index))

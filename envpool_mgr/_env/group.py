@@ -14,7 +14,6 @@ from envpool_mgr._env.faults import Step
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
-from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import ConfigError
@@ -109,7 +108,7 @@ class EnvGroup:
 
     def are_wrapped(self, kind: type, indices: Iterable[int] | None = None) -> list[bool]:
         """Whether each has a wrapper of that class inside its factory."""
-        return self._each(lambda n: self.envs[n]._guard.ask(Call("is_wrapped", (kind,))), indices)
+        return self._each(lambda index: self.envs[index]._is_wrapped(kind), indices)
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """The pool's; or, without one, that of a pool whose slots are the envs' processes."""
@@ -165,7 +164,9 @@ def _step_all(
     patience, borrow = envs[0]._patience, put is not None
     try:
         for index in stepping:
-            if (env := envs[index]._guard.running) is not None:
+            if (wrapper := envs[index])._copies.are_out:
+                wrapper._run(wrapper._copies.send_edits())
+            if (env := wrapper._guard.running) is not None:
                 env.begin_step(actions[index])
         for index, arguments in resets.items():
             (calls := calls or _calls(envs)).submit(index, envs[index]._reset(*arguments))

@@ -50,7 +50,6 @@ class Guard:
         self.last_fault: Fault | None = None
         # An env that was reset only to answer a question, and so must not run an episode.
         self._reset_for_answer: LeasedEnv | None = None
-        self._functions: set[str] = set()
         self._resumer = Resumer(host, self.envs, self.episodes, self._seeds)
 
     @property
@@ -67,7 +66,10 @@ class Guard:
         envs, episodes, began = self.envs, self.episodes, self._host.stopwatch()
         # Before any wait, so that the envs of a vector env draw in the order of their calls.
         ticket = self.standbys.ticket_for(seed, options) if self.standbys else None
-        worked, self.running = episodes.end(was_running=self.running is not None), None
+        worked, self.running = (
+            episodes.end(self.running.worker.last_info if self.running else None),
+            None,
+        )
         if (env := envs.ready()) is not None:
             if env is self._reset_for_answer:
                 await envs.close()
@@ -76,9 +78,16 @@ class Guard:
         episodes.check_budgets(earlier := self.last_fault)
         self._seeds.next_reset(seed)
         given = ResetInput(seed, options)
+        settings = None if episodes.number else self._host.script_settings(seed)
+
+        async def attempt(env: LeasedEnv) -> Step:
+            if settings is not None:  # the script may have seeded itself since the env was built
+                await env.call(Call("follow", (settings,)))
+            return await self._reset(env, given, ticket)
+
         try:
             step = await self._trade(ticket) if ticket else None
-            step = step or await self._on_env(given, lambda env: self._reset(env, given, ticket))
+            step = step or await self._on_env(given, attempt)
         finally:
             self.counts.calls["reset"].observe(took := self._host.stopwatch() - began)
         env = envs.env
@@ -88,7 +97,6 @@ class Guard:
         env.episode_began(self._seeds.rng)
         episodes.begin(env.recording, after_fault=self.last_fault is not earlier)
         self.running = env
-        self._reporter.overwritten(env.worker.news.get("overwritten"))
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
@@ -119,7 +127,7 @@ class Guard:
         return await self._request(call.operation, lambda env: self._call(env, call), repeatable)
 
     async def call_method(self, name: str, args: Any, kwargs: Any, *, or_get: bool = False) -> Any:
-        """Keeps what it changes. Raises `InstanceLost` on a fault, since it may have run."""
+        """Keeps what it changes. After a fault it is made once more, on a replacement."""
 
         async def request(env: LeasedEnv) -> Any:
             result, effects = await self._call(
@@ -131,27 +139,26 @@ class Guard:
                 self._keep(env, changes, [Change(made)] if effects.has_drawn else changes)
             return result
 
-        if or_get and name not in self._functions:  # a read can be tried again after a fault
-            is_function, value = await self.ask(Call("get_attr", (name, True)))
-            if not is_function:
-                return value
-            self._functions.add(name)
-        return await self._request("call_method", request, False)
+        return await self._request("call_method", request, True)
+
+    async def change(self, call: Call, change: Change, *, lasts: bool = True) -> Any:
+        """Makes a call, and keeps `change` for it unless it answers with a false value."""
+
+        async def request(env: LeasedEnv) -> Any:
+            if answer := await self._call(env, call):
+                self._keep(env, [change] * lasts, [change])
+            return answer
+
+        return await self._request(call.operation, request, lasts)
 
     async def set_attribute(self, name: str, value: Any, force: bool) -> bool:
         change = attribute_change(name, self._host.copy_of(value, f"The value for {name!r}"))
-
-        async def request(env: LeasedEnv) -> bool:
-            if is_set := await self._call(env, Call("set_attr", (name, value, force))):
-                self._keep(env, [change], [change])
-            return bool(is_set)
-
         # A wrapper that has not begun must not wait for a server that its own script holds.
         is_unused = force and not self.episodes.number and self.envs.ready() is None
         if is_unused and not await self._host.has_room():
             self.envs.add([change], made_in=None)
             return True
-        return await self._request("set_attr", request, True)
+        return bool(await self.change(Call("set_attr", (name, value, force)), change))
 
     async def adopt(self, change: Change) -> None:
         """For a change that was made in another run."""
@@ -160,14 +167,14 @@ class Guard:
             with contextlib.suppress(Faulted):
                 await self.envs.open(0.0, has_run=False)
 
-    async def close(self) -> None:
+    async def close(self, *, is_asked: bool = True) -> None:
         self.running = None
         self.episodes.take_cut()
         warm, bug = self._host.leave_warm(), None
         try:
             if self.standbys is not None:
                 await self.standbys.close(self._host)
-            await self.envs.close()
+            await self.envs.close(is_asked=is_asked)
         except Raised as raised:
             bug = raised
         for gone in warm:
@@ -208,7 +215,7 @@ class Guard:
         )
         if is_cut:
             self.running = None
-            episodes.cut(self.last_fault, env.worker.last_observation())
+            episodes.cut(self.last_fault, env.worker.last_observation(), env.worker.last_info())
         if not is_kept:
             self.envs.retire(_REASONS.get(symptom.kind, "faulted"))
         return str(self.last_fault), journal
@@ -319,6 +326,8 @@ class Guard:
         try:
             results = await self._on_env(operation, attempt)
             if not results and repeatable:
+                if operation == "call_method":  # an env that is kept may have run part of it
+                    self.envs.dismiss("worked")
                 results = await self._on_env(operation, attempt)
         except Exception:
             await self._let_go_of_lease()
@@ -364,8 +373,8 @@ class Guard:
     def _invent_step(self) -> Step:
         if (cut_by := self.episodes.take_cut()) is None:
             raise ResetNeeded("No episode is running: call reset() before step().")
-        (fault, observation), penalty = cut_by, self.plan.penalty
-        info, reward = {FAULT_KEY: fault.kind}, None if penalty is None else penalty(fault)
+        (fault, observation, info), penalty = cut_by, self.plan.penalty
+        info[FAULT_KEY], reward = fault.kind, None if penalty is None else penalty(fault)
         if reward is None:
             return observation, 0.0, False, True, info
         is_number = isinstance(reward, numbers.Real) and not isinstance(reward, bool)

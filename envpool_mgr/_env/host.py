@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from envpool_mgr import _clock
 from envpool_mgr._backends.keeper import TAIL_BYTES
-from envpool_mgr._backends.process import last_lines, read_end, tree_memory
-from envpool_mgr._env.child.overwrites import file_time
+from envpool_mgr._backends.process import last_lines, process_tree, read_end, tree_memory
+from envpool_mgr._env.child.files import file_time
 from envpool_mgr._env.driver import background, is_exiting
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
 from envpool_mgr._env.launcher import Launcher, WarmProcesses, join_warm_processes
 from envpool_mgr._env.messages import Answer
 from envpool_mgr._env.process.worker import Worker
 from envpool_mgr._env.reporter import PoolReporter, Reporter, SoloReporter
+from envpool_mgr._env.script_settings import Number, ScriptSettings
 from envpool_mgr._env.spec.building import BuildOptions
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
@@ -45,6 +49,9 @@ class Host:
         self._holder = f"env {next(_env_numbers)}"
         self._warm: WarmProcesses | None = None
         self.reporter: Reporter = PoolReporter(plan, pool) if pool else SoloReporter(plan)
+        self.turns = launcher.turns
+        self._number: Number | None = Number()
+        self._settings = ScriptSettings.now(self._number.value)
         background.open()
 
     async def load(self, deadline: float) -> tuple[Worker, Answer | None]:
@@ -61,7 +68,23 @@ class Host:
         self, number: int, space: Any, needs_new_chance: bool, *, describes: bool
     ) -> BuildOptions:
         deadlines = self.plan.deadlines
-        return BuildOptions(deadlines, number, self._made_at, space, needs_new_chance, describes)
+        return BuildOptions(
+            deadlines, number, self._made_at, space, needs_new_chance, describes, self._settings
+        )
+
+    def script_settings(self, seed: int | None) -> ScriptSettings:
+        """As they are at the first reset. Each factory finds the seeds that the first one did."""
+        self._number = self._number or Number()
+        settings = ScriptSettings.now(self._number.value, seed)
+        self._settings = settings._replace(seeds=self._settings.seeds)
+        return settings
+
+    def bytes_written(self, pid: int) -> int:
+        total = 0
+        for process in process_tree(pid):
+            with contextlib.suppress(psutil.Error, OSError, AttributeError):
+                total += process.io_counters().write_chars
+        return total
 
     def copy_of(self, value: Any, what: str = "An argument") -> Any:
         """What the env has got of a value. Without isolation that is the caller's own object."""
@@ -74,7 +97,7 @@ class Host:
             self._warm.refill()
 
     def leave_warm(self) -> list[Signal[None]]:
-        warm, self._warm = self._warm, None
+        warm, self._warm, self._number = self._warm, None, None
         return [] if warm is None else warm.leave(id(self))
 
     async def lease(self, timeout: float) -> client.Claim | None:

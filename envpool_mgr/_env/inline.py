@@ -15,6 +15,7 @@ import numpy as np
 
 from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
 from envpool_mgr._env.messages import Answer
+from envpool_mgr._env.recording import copy_of
 from envpool_mgr._env.setup import Call
 from envpool_mgr._waiting import Signal, Wait
 
@@ -31,6 +32,10 @@ class InlineWorker:
         self._inner = InnerEnv()
         self.news = self._inner.news
         self.last_observation: Callable[[], Any] = lambda: None
+        self._info: Any = {}
+
+    def last_info(self) -> Any:
+        return copy_of(self._info)
 
     def send(self, call: Call) -> None:
         self.is_idle, (self._operation, self._args) = False, call
@@ -68,13 +73,16 @@ class InlineWorker:
     def _run(self) -> Answer:
         operation, inner = self._operation, self._inner
         try:
-            result = getattr(inner, operation)(*self._args)
+            result = (
+                inner.step(*self._args) if operation == "step" else inner.run(operation, self._args)
+            )
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
             return inner.symptom_of(error, operation)
         if operation not in GIVE_STEPS:
             return (result,)
+        self._info = result[4]
         if (recall := inner.observation_recall()) is not None:
             self.last_observation = recall
             return tuple(result)

@@ -53,6 +53,7 @@ _MOST_SPENT_SECONDS = 0.1
 # A server may exit normally as soon as it has answered, and its client gets so long to follow.
 _LAST_ANSWER_SECONDS = 1.0
 _MEMORY_CHECK_SECONDS = 1.0
+_LONGEST_CLOSE_SECONDS = 3600.0
 
 # Writes a fault to the journal, with the env's stack.
 Journal = Callable[[str], None]
@@ -109,6 +110,8 @@ class LeasedEnv:
         self._early = loaded
         # Whichever thread pops this decides what becomes of a lease that is on offer.
         self._offer: list[None] = []
+        # Without a pool, the envs of a vector env are built in the order of their indices.
+        self._turns = None if host.plan.pool else host.turns.next()
         self.hand_to(owner)
 
     @classmethod
@@ -142,8 +145,12 @@ class LeasedEnv:
         self._enter("building")
         endpoint = self.claim.endpoint if self.claim else None
         self._options = dataclasses.replace(options, endpoint=endpoint)
+        before, turn = self._turns = self._turns or self._host.turns.next()
+        await before.wait_out(self._plan.import_timeout * options.describes, self._now)
+        turn.began.set()
         self._send(Call("build", (self._options,)), "build")
         [self.description] = await self._conclude("build")
+        turn.end()
         self._is_built = True
         self._enter("ready")
 
@@ -282,20 +289,22 @@ class LeasedEnv:
 
     # Its end
 
-    async def close(self) -> None:
+    async def close(self, is_asked: bool = True) -> None:
         """Lets the env clean up if it still can, and ends it. Raises what its `close` raises."""
         error = None
+        how: Ending = "kill"
         if self.withdraw_offer():
             self._enter("calling")
-            self._send(Call("close"), self._plan.close_timeout)
-            if isinstance(answer := await self._answer(False), Symptom):
+            if not isinstance(answer := await self._ask_to_close(is_asked), Symptom):
+                how = "close"  # its destructors still run
+            else:
                 if answer.kind == "timeout":
                     self._host.reporter.warn(f"was killed in its close(): {answer.detail}")
                 is_fault = answer.kind or (self.claim and await self.claim.just_died())
                 error = None if is_fault else answer.error
         if not (self.is_over or self.state == "offered"):
             self._enter("ending")
-            await self._end("kill")
+            await self._end(how)
         await self.wait_until_gone()
         if error is not None:
             raise Raised(error)
@@ -332,6 +341,18 @@ class LeasedEnv:
 
     async def wait_until_gone(self, most: float = math.inf) -> None:
         await self.gone.within(min(self._plan.close_timeout + KILL_SECONDS, most), self._now)
+
+    async def _ask_to_close(self, is_asked: bool) -> Answer:
+        """It gets its time again and again, for as long as it goes on writing."""
+        host, last = self._host, self._now() + _LONGEST_CLOSE_SECONDS
+        written = host.bytes_written(self.worker.pid)
+        self._send(Call("close", (is_asked,)), self._plan.close_timeout)
+        while isinstance(answer := await self._answer(False), Symptom) and not self.worker.is_idle:
+            before, written = written, host.bytes_written(self.worker.pid)
+            if answer.kind != "timeout" or written == before or self._now() >= last:
+                break
+            self._set_deadline(self._plan.close_timeout)
+        return answer
 
     def _enter(self, state: str) -> None:
         assert state in TRANSITIONS[self.state], f"from {self.state} to {state}"
@@ -378,6 +399,8 @@ class LeasedEnv:
         self.worker.free()
         if self.claim is not None:
             self.claim.hand_back(outcome or ("worked" if self._options else "unused"), detail)
+        if self._turns is not None:
+            self._turns[1].end()
         self._enter("gone")
         self.gone.set()
 
@@ -466,7 +489,8 @@ class LeasedEnv:
     async def _diagnose(self, symptom: Symptom, operation: str, has_input: bool) -> NoReturn:
         self._enter("diagnosing")
         claim, is_whole, fails_probe = self.claim, self._is_built, False
-        if claim is not None and not symptom.is_elsewhere:
+        is_missing = operation == "get_attr" and isinstance(symptom.error, AttributeError)
+        if claim is not None and not (symptom.is_elsewhere or is_missing):
             if symptom.kind is None:
                 left = min(self._deadline.at, self.give_up_at) - self._now()
                 patience = max(left / 2, _LEAST_PROBE_SECONDS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.recording import Snapshot
@@ -14,6 +14,22 @@ Answer = tuple[Any, ...] | Symptom
 Sources = dict[str, tuple[str, bytes]]
 
 
+class Origin(NamedTuple):
+    """Of the original of a copy: its process, its `id` there, and a hash of its pickle."""
+
+    pid: int
+    identity: int
+    content: int
+
+
+class Found(NamedTuple):
+    """An attribute. A "copy" comes pickled. A "function" and an "object" stay in the env."""
+
+    kind: Literal["value", "copy", "function", "object"]
+    value: Any = None
+    origin: Origin | None = None
+
+
 class News(TypedDict, total=False):
     """It comes with the next answer, and the latest of each kind counts."""
 
@@ -23,5 +39,3 @@ class News(TypedDict, total=False):
     snapshot: Snapshot | None
     # The names of what the env keeps from one episode to the next, and does not carry.
     uncarried: list[str]
-    # A file that it has emptied, although an earlier env wrote it.
-    overwritten: str

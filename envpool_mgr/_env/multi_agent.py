@@ -42,7 +42,10 @@ class GuardedAgents:
                 dict.fromkeys(last, reward),
                 dict.fromkeys([*last, ALL], terminated),
                 dict.fromkeys([*last, ALL], truncated),
-                {agent: dict(rest) for agent in last},
+                {
+                    agent: {**rest.get("infos", {}).get(agent, {}), FAULT_KEY: rest[FAULT_KEY]}
+                    for agent in last
+                },
             )
         self.agents = rest["agents"]
         self._last.update(copy.deepcopy(observations))

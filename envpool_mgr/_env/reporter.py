@@ -32,8 +32,8 @@ logger = logging.getLogger("envpool_mgr.env")
 
 _INVENTED_STEP_ADVICE = (
     " The step that reports it is invented, so do not train on it. Leave out truncated steps that "
-    'have info["envpool_fault"], or let envpool_mgr_adapters do that: FaultCallback for sb3, '
-    "configure for rllib, DropInventedSteps for torchrl."
+    'have info["envpool_fault"]. Stable-Baselines3 and TorchRL in this process do so unasked, '
+    "and so does RLlib under configure."
 )
 
 
@@ -104,13 +104,6 @@ class Reporter(ABC):
 
     def warn(self, what: str) -> None:
         logger.warning("An env of %r %s.", self.name, what)
-
-    def overwritten(self, path: str | None) -> None:
-        if path and self._is_first("overwritten"):
-            self.warn(
-                f"has replaced another, and overwritten {path!r}, which was written during this "
-                "run. In the factory, put envpool_mgr.replacement_number() in the names of files"
-            )
 
     def forgot(self, uncarried: list[str], incomplete: Iterable[str] = ()) -> None:
         """Tells once of what a new env lacks."""

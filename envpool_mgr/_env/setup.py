@@ -45,7 +45,7 @@ class Effects(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A call of `set_attr`, `write` or `call_method`, to be made on each new env."""
+    """A call of `set_attr`, `edit`, `write` or `call_method`, to be made on each new env."""
 
     call: Call
     # A later change with the same key makes this one needless.
@@ -75,7 +75,7 @@ class Carried(NamedTuple):
 
 
 def is_setter(method: str) -> bool:
-    return method.lstrip("_").startswith("set")
+    return method.rpartition(".")[2].lstrip("_").startswith("set")
 
 
 def attribute_change(name: str, value: Any) -> Change:

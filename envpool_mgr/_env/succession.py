@@ -123,7 +123,6 @@ class Succession:
             oldest.stop_watching()
         self._count += env.has_had_reset
         self._uncarried = env.worker.news.get("uncarried", self._uncarried)
-        self._host.reporter.overwritten(env.worker.news.get("overwritten"))
         self._host.reporter.env_ended(reason)
 
     def end_watches(self) -> bool:
@@ -133,12 +132,12 @@ class Succession:
             env.stop_watching()
         return bool(watched)
 
-    async def close(self, reason: Reason | None = None) -> None:
+    async def close(self, reason: Reason | None = None, *, is_asked: bool = True) -> None:
         """Ends the present env, and waits for all. Raises what the env's own `close` raises."""
         self.end_watches()
         try:
             if self.env is not None:
-                await self.env.close()
+                await self.env.close(is_asked)
             for env in self._earlier:
                 await env.wait_until_gone()
         finally:

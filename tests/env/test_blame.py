@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from envpool_mgr import FAULT_KEY, ConfigError
+from envpool_mgr import ConfigError
+from tests.support import Marked
 from tests.support.envs import Puppet, once, raising
 
 
@@ -20,7 +21,7 @@ def test_a_step_that_fails_the_users_check_is_bad_data(make_env, isolation):
     ):
         env.reset()
         assert env.step(0)[4] == {"frame": 1}
-        assert env.step(spoil)[2:] == (False, True, {FAULT_KEY: "bad_data"})
+        assert env.step(spoil)[2:] == (False, True, Marked("bad_data"))
     env.reset()
     with pytest.raises(KeyError, match="frame"):
         env.step(lambda env: (env.observe(), 1.0, False, False, {}))

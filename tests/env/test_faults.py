@@ -17,14 +17,13 @@ import pytest
 from gymnasium import spaces
 
 from envpool_mgr import (
-    FAULT_KEY,
     ConfigError,
     FaultBudgetExceeded,
     InstanceLost,
     PoolUnavailable,
     read_incidents,
 )
-from tests.support import freeze, is_alive, output_of, until
+from tests.support import Marked, freeze, is_alive, output_of, until
 from tests.support.envs import Echo, Puppet, hang, hang_with_gil, raising, segfault, stop_self
 
 REFUSED = raising(ConnectionRefusedError("no server"))
@@ -58,7 +57,7 @@ def test_a_fault_truncates_one_episode_and_the_next_reset_works(
     last_good = seen.copy()
     seen[:] = -1
     observation, *rest = env.step(action)
-    assert rest == [0.0, False, True, {FAULT_KEY: kind}]
+    assert rest == [0.0, False, True, Marked(kind)]
     np.testing.assert_array_equal(observation, last_good)
     fault = env.last_fault
     assert (fault.kind, fault.operation, fault.step, fault.seed) == (kind, "step", 1, 1)
@@ -96,7 +95,7 @@ def test_a_late_reply_is_discarded_and_its_step_is_not_sent_again(make_env, tmp_
 
     env = make_env(Puppet, step_timeout=1)
     env.reset()
-    assert env.step(slow)[4] == {FAULT_KEY: "timeout"}
+    assert env.step(slow)[4] == Marked("timeout")
     (tmp_path / "go").touch()
     env.reset()
     assert [env.step(0)[1] for _ in range(3)] == [1.0] * 3
@@ -106,13 +105,13 @@ def test_a_late_reply_is_discarded_and_its_step_is_not_sent_again(make_env, tmp_
 def test_a_large_action_to_a_frozen_env_still_meets_the_deadline(make_env):
     env = make_env(Puppet, step_timeout=0.2)
     freeze(env.reset()[1]["pid"])
-    assert env.step(b"x" * 2**24)[4] == {FAULT_KEY: "timeout"}
+    assert env.step(b"x" * 2**24)[4] == Marked("timeout")
 
 
 def test_a_crash_is_seen_although_a_fork_of_the_env_lives_on(make_env):
     env = make_env(Puppet, step_timeout=60)
     env.reset()
-    assert env.step(lambda env: segfault() if os.fork() else hang())[4] == {FAULT_KEY: "crash"}
+    assert env.step(lambda env: segfault() if os.fork() else hang())[4] == Marked("crash")
 
 
 @pytest.mark.parametrize("isolation", ["process", "none"])
@@ -126,7 +125,7 @@ def test_bad_data_never_reaches_the_caller(make_env, isolation):
     ):
         first, _ = env.reset()
         observation, *rest = env.step(action)
-        assert rest == [0.0, False, True, {FAULT_KEY: "bad_data"}]
+        assert rest == [0.0, False, True, Marked("bad_data")]
         np.testing.assert_array_equal(observation, first)
         env.reset()
         env.step(0)
@@ -146,7 +145,7 @@ def test_bad_data_is_found_inside_any_space(make_env):
         ({"cars": (np.full(2, np.nan),)}, "['cars'] holds NaN"),
     ):
         env.reset()
-        assert env.step({**good, **change}.copy)[4] == {FAULT_KEY: "bad_data"}
+        assert env.step({**good, **change}.copy)[4] == Marked("bad_data")
         assert detail in env.last_fault.detail
 
 
@@ -163,7 +162,7 @@ def test_tick_may_be_a_function_and_starts_afresh_each_episode(make_env):
     for _ in range(2):
         env.reset()
         assert [env.step(giving(clock={"t": t}))[3] for t in (0.1, 0.2)] == [False, False]
-    assert env.step(giving(clock={"t": 0.2}))[4] == {FAULT_KEY: "stalled"}
+    assert env.step(giving(clock={"t": 0.2}))[4] == Marked("stalled")
 
 
 def test_a_misspelt_tick_is_a_bug(make_env):
@@ -222,7 +221,7 @@ def test_fault_on_names_further_faults(make_env, rule):
     env.reset()
     with pytest.raises(ValueError, match="spawn"):
         env.step(raising(ValueError("spawn collision")))
-    assert env.step(raising(RuntimeError("time-out")))[4] == {FAULT_KEY: "disconnect"}
+    assert env.step(raising(RuntimeError("time-out")))[4] == Marked("disconnect")
 
 
 def test_giving_up_gets_past_the_widest_fault_on(make_env):
@@ -238,9 +237,9 @@ def test_a_penalty_makes_the_fault_a_terminated_step(make_env):
 
     env = make_env(Puppet, penalty=penalty)
     env.reset()
-    assert env.step(segfault)[1:] == (-10.0, True, False, {FAULT_KEY: "crash"})
+    assert env.step(segfault)[1:] == (-10.0, True, False, Marked("crash"))
     env.reset()
-    assert env.step(REFUSED)[1:] == (0.0, False, True, {FAULT_KEY: "disconnect"})
+    assert env.step(REFUSED)[1:] == (0.0, False, True, Marked("disconnect"))
 
 
 def test_a_penalty_must_be_a_finite_reward(make_env):
@@ -268,11 +267,11 @@ def test_a_fault_between_steps_is_reported_by_the_next_step(make_env):
     np.testing.assert_array_equal(env.render(), frame)
     assert env.get_wrapper_attr("gravity") == 9.8
     observation, *rest = env.step(0)
-    assert rest == [0.0, False, True, {FAULT_KEY: "crash"}]
+    assert rest == [0.0, False, True, Marked("crash")]
     np.testing.assert_array_equal(observation, first)
 
 
-def test_a_method_that_meets_a_fault_is_not_called_again(make_env):
+def test_a_method_that_crashes_the_replacement_too_raises(make_env):
     class Fragile(Puppet):
         def explode(self):
             segfault()
@@ -348,7 +347,7 @@ def test_the_interpreter_exits_although_an_inline_env_hangs_in_its_close(tmp_pat
 
         env = ResilientEnv(Stubborn, isolation="none", step_timeout=1, log_dir=".")
         env.reset()
-        print(env.step(raising(ConnectionResetError()))[4])
+        print(env.step(raising(ConnectionResetError()))[4]["envpool_fault"])
     """
-    assert output_of(tmp_path, source, cwd=tmp_path) == "{'envpool_fault': 'disconnect'}\n"
+    assert output_of(tmp_path, source, cwd=tmp_path) == "disconnect\n"
     assert [incident.kind for incident in read_incidents(tmp_path)] == ["disconnect"]

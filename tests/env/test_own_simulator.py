@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from envpool_mgr import FAULT_KEY, Attached, ConfigError
-from tests.support import is_alive, kill, stub, until
+from envpool_mgr import Attached, ConfigError
+from tests.support import Marked, is_alive, kill, stub, until
 from tests.support.envs import Puppet, raising
 from tests.support.owning import Hider, Owner, Redialler, clean_up_and_hide, hide, reap_and_raise
 
@@ -39,7 +39,7 @@ def test_its_death_is_a_crash_whatever_the_env_makes_of_it(make_env, launcher):
         last = env.step(0)[0]
         kill(int(last[0]))
         observation, *rest = env.step(0)
-        assert (list(observation), rest) == (list(last), [0.0, False, True, {FAULT_KEY: "crash"}])
+        assert (list(observation), rest) == (list(last), [0.0, False, True, Marked("crash")])
         assert env.last_fault.exit_code in (-9, 137)
 
 
@@ -50,7 +50,7 @@ def test_its_death_is_a_crash_whatever_the_env_makes_of_it(make_env, launcher):
 def test_on_an_older_kernel_too_though_the_process_has_been_reaped(make_env, launcher, then):
     env = make_env(lambda: as_before_linux_6_15() or Owner(launcher, then))
     kill(int(env.reset()[0][0]))
-    assert env.step(0)[4] == {FAULT_KEY: "crash"}
+    assert env.step(0)[4] == Marked("crash")
     assert env.last_fault.exit_code in (-9, 137)
 
 
@@ -68,7 +68,7 @@ def test_a_death_that_is_hidden_until_the_episode_ends_is_found_then(make_env):
     kill(int(env.reset()[0][0]))
     for _ in range(3):
         env.step(lambda env: ([0, 0, 0], 0.0, False, False, {}))
-    assert env.step(lambda env: ([0, 0, 0], 0.0, False, True, {}))[4] == {FAULT_KEY: "crash"}
+    assert env.step(lambda env: ([0, 0, 0], 0.0, False, True, {}))[4] == Marked("crash")
 
 
 def run_helper(code, *, wait):
@@ -168,7 +168,7 @@ def test_an_ending_is_checked_against_the_leased_server(
         last = env.reset()[0]
         kill(int(last[0]))
         observation, *rest = env.step(0)
-        assert (list(observation), rest) == (list(last), [0.0, False, True, {FAULT_KEY: "crash"}])
+        assert (list(observation), rest) == (list(last), [0.0, False, True, Marked("crash")])
         assert env.last_fault.exit_code == -9
     episodes = pool.status().counts.episodes
     assert (episodes["terminated"], episodes["fault"]) == (4, 4)
@@ -187,7 +187,7 @@ def test_an_attached_server_is_probed_only_if_no_connection_vouches_for_it(
         env.reset()
         server.kill()
         server.wait()
-        assert env.step(0)[2:] == (False, True, {FAULT_KEY: "disconnect"})
+        assert env.step(0)[2:] == (False, True, Marked("disconnect"))
 
 
 @pytest.mark.parametrize("single_use", [False, True])

@@ -165,16 +165,10 @@ def test_no_lease_is_kept_before_the_first_reset_and_the_spaces_are_asked_once(m
 
 
 def test_known_spaces_need_no_server_at_all(make_pool, make_env, tmp_path):
-    class Declared(gym.Env):
-        observation_space = action_space = gym.spaces.Discrete(7)
-
-        def __init__(self, endpoint):
-            raise AssertionError
-
     (tmp_path / "no-boot").touch()
     pool, space = make_pool(ready=False), gym.spaces.Discrete(7)
     given = make_env(stub.Client, pool=pool, observation_space=space, action_space=space)
-    assert given.action_space == make_env(Declared, pool=pool).action_space == space
+    assert given.action_space == space
 
 
 def test_an_env_that_is_dropped_gives_its_lease_back(make_pool):

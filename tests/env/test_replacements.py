@@ -1,6 +1,8 @@
 """What a replacement takes over from the last env, and what it must not destroy."""
 
+import os
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +11,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpis
 
 from envpool_mgr import FAULT_KEY, ConfigError, replacement_number
 from tests.support import stub
-from tests.support.envs import Puppet, raising
+from tests.support.envs import Puppet, raising, segfault
 
 ISOLATIONS = pytest.mark.parametrize("isolation", ["process", "none"])
 LOST = raising(ConnectionResetError())
@@ -94,35 +96,46 @@ def test_what_cannot_be_carried_is_refused_by_name(make_env):
 
 
 class Diary(gym.Wrapper):
-    def __init__(self, env, path):
+    """It never flushes. Its first line is the same for every env, or else it has the env's pid."""
+
+    def __init__(self, env, path, has_pid):
         super().__init__(env)
-        self.file = open(path, "w", buffering=1)  # noqa: SIM115
+        self.file = open(path, "w")  # noqa: SIM115
+        print("reward", os.getpid() * has_pid, file=self.file)
 
     def reset(self, **kwargs):
-        self.file.write("an episode\n")
+        Path(self.file.name).with_name("latest").write_text("a file that is written anew")
         return super().reset(**kwargs)
 
+    def step(self, action):
+        if (step := super().step(action))[2]:
+            print("an episode", file=self.file)
+        return step
 
-@pytest.mark.parametrize("is_numbered", [False, True])
-def test_overwriting_gets_one_warning_and_numbered_files_none(
-    make_pool, make_env, tmp_path, caplog, is_numbered
-):
-    (tmp_path / "0.diary").write_text("from last week\n")
 
-    def factory(endpoint):
-        number = replacement_number() * is_numbered
-        return Diary(stub.Steerable(endpoint), tmp_path / f"{number}.diary")
-
-    env = make_env(factory, pool=make_pool(size=2))
+@pytest.mark.parametrize("has_pid", [False, True])
+def test_no_line_of_a_finished_episode_is_lost(make_env, tmp_path, has_pid):
+    (tmp_path / "diary").write_text("an episode from last week\n")
+    os.utime(tmp_path / "diary", (0, 0))
+    env = make_env(lambda: Diary(Puppet(), tmp_path / "diary", has_pid))
     for _ in range(3):
         env.reset()
-        env.step(LOST)
-    warnings = [message for message in caplog.messages if "overwritten" in message]
-    if is_numbered:
-        diaries = [(tmp_path / f"{number}.diary").read_text() for number in range(3)]
-        assert (diaries, warnings) == (["an episode\n"] * 3, [])
+        stub.finish_episode(env)
+        env.reset()
+        env.step(segfault)
+    texts = {path.name: path.read_text() for path in tmp_path.iterdir() if path.is_file()}
+    assert texts.pop("latest")
+    if has_pid:
+        lines = {name: text.splitlines()[1:] for name, text in texts.items()}
+        assert lines == {f"{n}diary": ["an episode"] for n in ("", "earlier-1.", "earlier-2.")}
     else:
-        [warning] = warnings
-        assert "0.diary" in warning
-        assert "replacement_number()" in warning
-    assert replacement_number() == 0
+        assert texts == {"diary": "reward 0\n" + "an episode\n" * 3}
+
+
+def test_each_env_knows_its_number(make_env):
+    env, numbers = make_env(lambda: Puppet(str(replacement_number()))), []
+    for _ in range(3):
+        env.reset()
+        numbers.append(env.get_wrapper_attr("unwrapped.render_mode"))
+        env.step(LOST)
+    assert (numbers, replacement_number()) == (["0", "1", "2"], 0)

@@ -19,7 +19,7 @@ from envpool_mgr import (
     read_incidents,
 )
 from envpool_mgr._env.digests import Digester
-from tests.support import freeze, kill, until
+from tests.support import Marked, freeze, kill, until
 from tests.support.envs import Puppet, hang, raising, segfault
 from tests.support.pages import scrape
 from tests.support.replays import SavingWalk, Troubled, Walk, troubled
@@ -155,7 +155,7 @@ def test_hidden_chance_is_never_resumed(make_env, caplog, noisy, where):
         env.reset()
         *_, info = [env.step(0) for _ in range(9)][-1]
         kill(info["pid"])
-        assert env.step(0)[3:] == (True, {FAULT_KEY: "crash"})
+        assert env.step(0)[3:] == (True, Marked("crash"))
         assert (env.last_fault.resumed, env.last_fault.reproduced) == (False, None)
     assert caplog.text.count("so no more are resumed") == 1
     assert where in caplog.text
@@ -174,7 +174,7 @@ def test_only_the_crash_that_the_policy_causes_is_punished(make_env):
     env.reset()
     kill(env.step(0)[4]["pid"])
     assert FAULT_KEY not in env.step(0)[4]
-    assert env.step(13)[1:] == (-100, True, False, {FAULT_KEY: "crash"})
+    assert env.step(13)[1:] == (-100, True, False, Marked("crash"))
 
 
 def test_bad_data_that_the_policy_causes_is_reproduced_on_a_pool_with_no_spare(make_pool, make_env):
@@ -189,7 +189,7 @@ def test_a_learned_deadline_finds_a_hang_and_learns_an_honest_pause(make_env):
     env = make_env(Walk, step_timeout="auto", max_step_timeout=3600)
     env.reset()
     pid = [env.step(0) for _ in range(100)][-1][4]["pid"]
-    assert env.step(7)[4] == {FAULT_KEY: "timeout"}
+    assert env.step(7)[4] == Marked("timeout")
     assert "the learned" in env.last_fault.detail
     env.reset()
     until(lambda: not os.path.exists(f"/proc/{pid}"))
@@ -210,7 +210,7 @@ def test_a_reset_that_was_cut_early_is_not_tried_again_on_the_hung_server(make_p
 def test_close_ends_an_env_that_is_being_watched(make_env, tmp_path):
     env = make_env(Puppet, step_timeout="auto", max_step_timeout=3600, log_dir=tmp_path)
     play(env, 60)
-    assert env.step(hang)[4] == {FAULT_KEY: "timeout"}
+    assert env.step(hang)[4] == Marked("timeout")
     env.close()
     assert "in hang" in read_incidents(tmp_path)[0].stack
 

@@ -117,16 +117,24 @@ def test_options_are_blamed_for_a_shape_only_if_the_env_is_right_without_them():
     assert len(world.workers) == 2
 
 
-def test_a_replacement_is_told_its_number_and_what_is_carried_and_may_overwrite_once():
+def test_a_replacement_is_told_its_number_and_what_is_carried():
     world = described(fates(step="crash crash"))
     for number in range(3):
         world.reset()
         [options] = (commands := dict(world.workers[-1].commands))["build"]
         assert (options.replacement_number, options.needs_new_chance) == (number, number > 0)
         assert commands.get("take_over", (0,)) == (number,)
-        world.workers[-1].news |= {"carried": number + 1, "overwritten": "log.csv"}
+        world.workers[-1].news |= {"carried": number + 1}
         world.step(number)
-    assert len(world.reporter.warnings) == 1
+
+
+@pytest.mark.parametrize(("writes_until", "closes_at"), [(0, 2), (9, 12), (1e9, 3600)])
+def test_a_close_is_cut_once_it_has_stopped_writing(writes_until, closes_at):
+    world = described(fates(close="hang"))
+    world.reset()
+    world.written = lambda: min(world.time, writes_until)
+    world.run(world.guard.close())
+    assert world.time == pytest.approx(closes_at, abs=2.5)
 
 
 def test_attempts_back_off_and_end_at_acquire_timeout():

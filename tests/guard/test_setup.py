@@ -110,12 +110,11 @@ def test_no_episode_runs_on_an_env_that_was_reset_for_a_read(read, envs):
     assert "try_reset" not in dict(world.workers[-1].commands)
 
 
-def test_a_vector_envs_call_reads_what_cannot_be_called():
-    world = described(fates(get_attr="crash"))
+def test_a_method_that_meets_a_fault_is_answered_by_the_replacement_and_the_next_step_tells():
+    world = described(fates(call_method="crash"))
     world.reset()
-    for name in ("value", "get masks", "get masks"):
-        assert world.run(world.guard.call_method(name, (), {}, or_get=True)) == name
-    assert [op for op, _ in asked_of(world.workers[1])] == ["get_attr"] * 2 + ["call_method"] * 2
+    assert world.call("get masks") == "get masks"
+    assert world.step(0)[4] == {"envpool_fault": "crash"}
 
 
 def test_a_change_from_another_run_reaches_the_running_env_or_the_next():

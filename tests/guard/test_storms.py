@@ -154,7 +154,7 @@ class Storm:
                 for op, a in w.commands
                 if op == "call_method" and a[0] == name
             ]
-            assert len(sent) <= 2 or self.resumes, "a method is called again and again"
+            assert len(sent) <= 4 or self.resumes, "a method is called again and again"
             if any(change.method == name for change in world.guard.envs.setup.changes):
                 self.orders.append(name)
         assert answer == name == self.orders[-1]

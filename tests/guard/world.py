@@ -22,6 +22,7 @@ from envpool_mgr._env.setup import Call, Effects
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
 from envpool_mgr._env.standbys import Standbys
+from envpool_mgr._env.turns import Turns
 from envpool_mgr._waiting import Signal, Wait
 
 PROBE_TIMEOUT = 4
@@ -75,7 +76,7 @@ class FakeWorker:
             assert self.claim.lost is None, "a lease is used after its loss"
             assert self.claim.outcome is None, "a lease is used after it went back"
             assert not self.claim.is_offered, "a lease is used while it is on offer"
-        fate = "now" if operation == "confirm_ending" else world.fate(operation)
+        fate = "now" if operation in ("confirm_ending", "follow") else world.fate(operation)
         if fate == "unpicklable":
             raise Bug
         self.is_idle = False
@@ -105,6 +106,9 @@ class FakeWorker:
     def last_observation(self):
         assert not self.is_freed
         return self.observation
+
+    def last_info(self):
+        return {}
 
     def end(self, how, seconds):
         if how == "close" and self.claim:
@@ -142,8 +146,6 @@ class FakeWorker:
             self.answer = (DESCRIPTION if args[0].describes else None,)
         elif operation == "call_method":
             self.answer = ((args[0], Effects(is_order=is_order, has_drawn=args[0] == "get any")),)
-        elif operation == "get_attr" and len(args) == 2:
-            self.answer = ((args[0] != "value", args[0]),)
         elif operation == "take_over":
             self.answer, self.news["carried"] = (None,), args[0]
         else:
@@ -245,6 +247,7 @@ class World:
         self.reporter, self.memory, self.room, self.output = FakeReporter(self.plan), 0, True, None
         self._later, self._numbers, self._waits = [], itertools.count(), {}
         self.info = SimpleNamespace(capacity=1, single_use=False, times_steps=False)
+        self.turns, self.written = Turns(), lambda: 0
         self.guard = Guard(self, Standbys(self) if self.plan.standby else None, parents)
 
     async def has_room(self):
@@ -256,7 +259,13 @@ class World:
     def now(self):
         return self.time
 
-    stopwatch, _made_at, build_options = now, 0.0, Host.build_options
+    stopwatch, _made_at, _settings, build_options = now, 0.0, None, Host.build_options
+
+    def script_settings(self, seed):
+        return "settings"
+
+    def bytes_written(self, pid):
+        return self.written()
 
     def memory_of(self, pid):
         return self.memory
@@ -368,7 +377,7 @@ class World:
 def asked_of(worker):
     """What it was asked since it was built, with the first argument of each."""
     calls = (args[0].call if op == "apply" else (op, args) for op, args in worker.commands[2:])
-    return [(operation, args[0]) for operation, args in calls]
+    return [(operation, args[0]) for operation, args in calls if operation != "follow"]
 
 
 def fates(**by_operation):

@@ -14,6 +14,19 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 
+class Marked:
+    """Equals the info of an invented step for that kind of fault, whatever else it repeats."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def __eq__(self, info):
+        return info.get("envpool_fault") == self.kind
+
+    def __repr__(self):
+        return f"Marked({self.kind!r})"
+
+
 def until(condition, *, timeout=30, what=None):
     """Waits for a true result of `condition`, and returns it."""
     deadline = time.monotonic() + timeout

@@ -16,6 +16,17 @@ if TYPE_CHECKING:
 
 __all__ = ["ResilientParallelEnv"]
 
+# Every other attribute is the inner env's, or that of the wrapper around it which has it.
+_OWN = (
+    "_guard",
+    "action_spaces",
+    "agents",
+    "metadata",
+    "observation_spaces",
+    "possible_agents",
+    "render_mode",
+)
+
 
 class ResilientParallelEnv(ParallelEnv):  # type: ignore[misc]
     """As `ResilientEnv`, with its options. A fault truncates every agent, and marks each info."""
@@ -32,6 +43,17 @@ class ResilientParallelEnv(ParallelEnv):  # type: ignore[misc]
     @property
     def last_fault(self) -> Fault | None:
         return self._guard.env.last_fault
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in _OWN:
+            raise AttributeError(name)
+        return self.get_wrapper_attr(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN or type(self) is not ResilientParallelEnv:
+            super().__setattr__(name, value)
+        else:
+            self.set_wrapper_attr(name, value)
 
     def observation_space(self, agent: Any) -> Any:
         return self.observation_spaces[agent]

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from envpool_mgr._env.child.attributes import Attributes
 from envpool_mgr._errors import ConfigError
 
 ALL = "__all__"
@@ -69,12 +70,17 @@ class Packed(gym.Env[Any, Any]):
         self.env.close()
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self.env, name)
+        return self._owner_of(name) is not None
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self.env, name)
+        owner = self._owner_of(name) or self.env
+        return getattr(owner, name, owner) if name == "unwrapped" else getattr(owner, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        if is_set := force or hasattr(self.env, name):
-            setattr(getattr(self.env, "unwrapped", self.env), name, value)
+        if is_set := force or self.has_wrapper_attr(name):
+            setattr(self._owner_of(name) or getattr(self.env, "unwrapped", self.env), name, value)
         return is_set
+
+    def _owner_of(self, name: str) -> Any:
+        attributes = Attributes(self.env)
+        return None if (place := attributes.find(name)) is None else attributes.layers[place[0]]

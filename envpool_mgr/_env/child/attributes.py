@@ -11,7 +11,7 @@ import random
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -34,6 +34,7 @@ _PLAIN = frozenset([int, float, bool, complex, str, bytes, type(None)])
 _CONTAINERS = (dict, list, set, collections.deque, tuple, frozenset, bytearray)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 MISSING: Any = object()
+_Function = TypeVar("_Function")
 
 
 class Summary(NamedTuple):
@@ -54,7 +55,7 @@ class Attributes:
 
     def __init__(self, env: Any) -> None:
         self.layers, self._too_large = [env], set[Place]()
-        while _is_env(env := getattr(env, "__dict__", {}).get("env")) and len(self.layers) < 100:
+        while (env := _env_inside(env)) is not None and len(self.layers) < 100:
             self.layers.append(env)
         self._packages = frozenset(
             _package(base) for each in self.layers for base in type(each).__mro__
@@ -92,7 +93,7 @@ class Attributes:
         except Exception:
             is_equal = False
         new = MISSING if write.value is None else loads(write.value, known=self.layers)
-        if not (is_equal or (write.is_in_place and _refill(old, new))):
+        if not (is_equal or (write.is_in_place and refill(old, new))):
             self.set(place, new)
 
     def state(self) -> State:
@@ -111,8 +112,7 @@ class Attributes:
                 return
             for name, value in values.items():
                 yield (depth, prefix + name), value
-                kind: Any = type(value)
-                is_new = _has_parts(kind, self._packages) and id(value) not in seen
+                is_new = _has_parts(type(value), self._packages) and id(value) not in seen
                 if is_new and prefix.count(".") < _MOST_DOTS:
                     seen.add(id(value))
                     queue.append((depth, f"{prefix}{name}.", value))
@@ -160,15 +160,20 @@ def _parents(name: str) -> Iterator[str]:
         yield name
 
 
-def _is_env(value: Any) -> bool:
-    return callable(getattr(type(value), "reset", None)) and hasattr(type(value), "step")
+def _env_inside(wrapper: Any) -> Any:
+    found = (getattr(wrapper, "__dict__", {}).get(name) for name in ("env", "aec_env"))
+    return next((x for x in found if hasattr(type(x), "reset") and hasattr(type(x), "step")), None)
+
+
+def _cached(function: _Function) -> _Function:
+    return cast(_Function, functools.lru_cache(maxsize=1024)(cast(Any, function)))
 
 
 def _package(kind: type) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def _is_readable(kind: type) -> bool:
     """Of the standard library's objects, such as loggers and sockets, few are the env's state."""
     is_standard = _package(kind) in sys.stdlib_module_names
@@ -176,7 +181,7 @@ def _is_readable(kind: type) -> bool:
     return issubclass(kind, _NAMESPACES) or not (is_standard or issubclass(kind, others))
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def _has_parts(kind: type, packages: frozenset[str]) -> bool:
     """Another library's object is copied whole, since only that library knows how its parts fit."""
     file = str(getattr(sys.modules.get(str(kind.__module__)), "__file__", ""))
@@ -184,7 +189,7 @@ def _has_parts(kind: type, packages: frozenset[str]) -> bool:
     return issubclass(kind, _NAMESPACES) or (_is_readable(kind) and is_envs)
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def _names_in_class(kind: type) -> list[str]:
     """Of its slots, and of the data that it shares with its instances."""
     bases = [base for base in kind.__mro__ if _package(base) not in ("gymnasium", "typing")]
@@ -206,14 +211,18 @@ def _values_in(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in (values | own).items() if type(name) is str}
 
 
-def _refill(old: Any, new: Any) -> bool:
-    if type(old) is not type(new):
+def refill(old: Any, new: Any) -> bool:
+    """Gives `old` the content of `new`, if that can be done in place."""
+    kind: Any = type(old)
+    if kind is not type(new):
         return False
     if isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         old[...] = new
     elif isinstance(old, dict | set | list | collections.deque):
         old.clear()
         old.update(new) if isinstance(old, dict | set) else old.extend(new)
+    elif _is_readable(kind) and getattr(new, "__dict__", None):
+        vars(old).update(vars(new))
     else:
         return False
     return True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 import time
 import traceback
 from collections.abc import Callable
@@ -18,22 +17,24 @@ import numpy as np
 from envpool_mgr._backends.fault_rules import as_predicate, is_connection_error, load_rule
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child import chance, sources
+from envpool_mgr._env.child.access import Access
 from envpool_mgr._env.child.agents import Packed, is_multi_agent
-from envpool_mgr._env.child.attributes import Attributes
+from envpool_mgr._env.child.attributes import Attributes, Place
 from envpool_mgr._env.child.cadence import Cadence
 from envpool_mgr._env.child.carried import Carrier
 from envpool_mgr._env.child.connections import Connections
-from envpool_mgr._env.child.effects import MethodCalls
+from envpool_mgr._env.child.files import EarlierFiles, flush
 from envpool_mgr._env.child.observations import compile_agents_check, compile_check
-from envpool_mgr._env.child.overwrites import watch_for_overwrites
 from envpool_mgr._env.child.own_changes import OwnChanges
+from envpool_mgr._env.child.script import LikeTheScript
 from envpool_mgr._env.child.simulators import PATIENCE_SECONDS, OwnSimulators, SimulatorLost
 from envpool_mgr._env.child.snapshots import Snapshots
 from envpool_mgr._env.faults import Faulted, Step, Symptom, spaces_changed
 from envpool_mgr._env.messages import News, Sources
 from envpool_mgr._env.process.portable import portable_error
-from envpool_mgr._env.recording import Snapshot, copy_of
-from envpool_mgr._env.setup import Carried, Change, Effects, Write
+from envpool_mgr._env.recording import Snapshot
+from envpool_mgr._env.script_settings import ScriptSettings
+from envpool_mgr._env.setup import Carried, Change
 from envpool_mgr._env.spec.building import BuildOptions, being_built
 from envpool_mgr._env.spec.old_gym import as_gymnasium
 from envpool_mgr._env.spec.recipe import Description, Recipe, import_ahead
@@ -51,14 +52,16 @@ class InnerEnv:
 
     _env: gym.Env[Any, Any]
 
-    def __init__(self, *, has_own_process: bool = False) -> None:
+    def __init__(self, script: LikeTheScript | None = None) -> None:
+        """Without `script`, it runs in the script's own process."""
         self._timed: tuple[int, float] | None = None
-        self._has_own_process = has_own_process
+        self._script, self._has_own_process = script, script is not None
         self._rules = [as_predicate(None)]
         self._simulators: OwnSimulators | None = None
         self._connections: Connections | None = None
         self.news: News = {}
         self._saved: Carried | None = None
+        self._files: list[Place] = []
         self._may_have_stepped, self._resets = False, 0
         self._saving = Cadence(asks=100, seconds=2.0, share=0.02)
         self._looking = Cadence(asks=1, seconds=0.0, share=0.005)
@@ -88,22 +91,29 @@ class InnerEnv:
             self._rules.append(load_rule(backend_rule))
 
     def build(self, options: BuildOptions) -> Description | None:
-        if self._has_own_process:
+        earlier_files = None
+        if self._script is not None and options.settings is not None:
+            self._script.follow(options.settings)
             patience = min(PATIENCE_SECONDS, options.deadlines.step_timeout / 4)
             self._simulators = OwnSimulators(patience)
-            if options.replacement_number:
-                watch_for_overwrites(
-                    options.made_at, lambda p: self.news.update({"overwritten": p})
-                )
+            earlier_files = EarlierFiles(options.made_at) if options.replacement_number else None
         self._connections = Connections(options.endpoint) if options.endpoint else None
         self._env = env = self._call_factory(options)
+        if earlier_files is not None:
+            earlier_files.go_on_with_tables()
         # Not of a subclass, which may change them.
         self._gives_new_results = "_GIVES_NEW_RESULTS" in vars(type(env))
         if self._tick is None and env.has_wrapper_attr("envpool_tick"):
             self._tick = env.get_wrapper_attr("envpool_tick")
         self._attributes = attributes = Attributes(env)
         self._carrier, self._own = Carrier(attributes, self._carry), OwnChanges(attributes)
-        self._methods = MethodCalls(attributes, self._own, self._connections)
+        self._access = Access(
+            attributes,
+            self._own,
+            self._connections,
+            self._save_change,
+            gives_copies=self._has_own_process,
+        )
         if options.needs_new_chance:
             chance.reseed(
                 attributes, options.replacement_number, with_globals=self._has_own_process
@@ -115,7 +125,7 @@ class InnerEnv:
         self._first_space, space = copy.deepcopy(env.observation_space), options.observation_space
         compile_for = compile_agents_check if self._is_multi_agent else compile_check
         self._check_observation = compile_for(env.observation_space if space is None else space)
-        return Description.of(env) if options.describes else None
+        return Description.of(attributes.layers) if options.describes else None
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         """Answers in the form of a step, so that both travel the same way."""
@@ -129,6 +139,7 @@ class InnerEnv:
             observation, info = self._reset(seed, options)
             with self._looking.working():
                 self.news["uncarried"] = self._carrier.left_out(self._own.lasting(before))
+                self._files = self._own.files()
         else:
             observation, info = self._reset(seed, options)
         if self._snapshots is not None:
@@ -201,56 +212,26 @@ class InnerEnv:
     def render(self) -> Any:
         return self._env.render()
 
-    def is_wrapped(self, kind: type) -> bool:
-        return any(isinstance(layer, kind) for layer in self._attributes.layers[:-1])
-
-    def has_attr(self, name: str) -> bool:
-        return self._env.has_wrapper_attr(name)
-
-    def get_attr(self, name: str, to_call: bool = False) -> tuple[bool, Any]:
-        """Whether it must be called here, since a copy would change nothing; or else its value."""
-        value = self._env.get_wrapper_attr(name)
-        is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
-        return (True, None) if is_function or (to_call and callable(value)) else (False, value)
-
-    def set_attr(self, name: str, value: Any, force: bool) -> bool:
-        before = self._own.look()
-        is_set = self._env.set_wrapper_attr(name, value, force=force)
-        self._own.accept(before)
-        self._save_change()
-        return is_set is not False
-
-    def call_method(self, name: str, args: Any, kwargs: Any, or_get: bool) -> tuple[Any, Effects]:
-        if not callable(method := self._env.get_wrapper_attr(name)) and or_get:
-            return method, Effects()
-        result, effects = self._methods.run(name, lambda: method(*args, **kwargs))
-        if result is None or any(effects):
-            self._save_change()
-        return result, effects
-
     def apply(self, change: Change) -> BaseException | None:
         """Makes a change that another env has had. Returns the error if this one refuses it."""
-        env, (operation, args) = self._env, change.call
+        error = self._unless_refused(lambda: self._access.make(change))
+        return portable_error(error) if error and self._script else error
 
-        def make() -> None:
-            if operation == "write":
-                self._attributes.write(Write(*args))
-            elif operation == "set_attr":
-                env.set_wrapper_attr(args[0], args[1])
-            else:
-                method, (given, named) = env.get_wrapper_attr(args[0]), copy_of(args[1:])
-                self._methods.repeat(lambda: method(*given, **named), change.effects.writes)
+    def follow(self, settings: ScriptSettings) -> None:
+        if self._script is not None:
+            self._script.follow(settings)
 
-        self._own.start_again()
-        error = self._unless_refused(make)
-        self._save_change()
-        return portable_error(error) if error and self._has_own_process else error
-
-    def close(self) -> None:
-        if (env := vars(self).pop("_env", None)) is not None:
-            with contextlib.suppress(Exception):  # it must be closed all the same
-                self._save_if_stepped()
+    def close(self, is_asked: bool = True) -> None:
+        """Unless the user has asked for it, the env is merely left, as at the end of a script."""
+        if (env := vars(self).pop("_env", None)) is None:
+            return
+        with contextlib.suppress(Exception):  # it must be closed all the same
+            self._save_if_stepped()
+        if is_asked:
             env.close()
+
+    def run(self, operation: str, args: tuple[Any, ...]) -> Any:
+        return (getattr(self, operation, None) or getattr(self._access, operation))(*args)
 
     def symptom_of(self, error: BaseException, operation: str) -> Symptom:
         """Sorts an exception into a fault, or one that may be the user's bug."""
@@ -300,6 +281,8 @@ class InnerEnv:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError("The env's reset must return (observation, info).")
         self._check_observation(result[0])
+        if self._check is not None and self._fails_check_at_reset(*result):
+            raise Faulted(Symptom("bad_data", "the reset fails its check"))
         self._last_tick = None
         if self._tick is not None:
             # Many envs count only in step, which is where a real mistake will show.
@@ -362,6 +345,9 @@ class InnerEnv:
         return self.confirm_ending()
 
     def _save(self) -> None:
+        """All that a fault must not cost."""
+        for place in self._files:
+            flush(self._attributes.read(place))
         if self._carrier:
             with self._saving.working():
                 self.news["carried"] = self._saved = self._carrier.save()
@@ -382,6 +368,19 @@ class InnerEnv:
             reward, info = info["rewards"], info["infos"]
         verdict = self._check(observation, reward, info)
         return bool(verdict.all() if hasattr(verdict, "all") else verdict)
+
+    def _fails_check_at_reset(self, observation: Any, info: dict[str, Any]) -> bool:
+        """A reset has no reward, and lacks keys of a step's info. Neither may count against it."""
+        try:
+            for reward in (0.0, 1.0, -1.0):
+                rewards = (
+                    {"rewards": dict.fromkeys(observation, reward)} if self._is_multi_agent else {}
+                )
+                if self._passes_check(observation, reward, info | rewards):
+                    return False
+        except Exception:
+            return False
+        return True
 
     def _read_tick(self, info: dict[str, Any]) -> Any:
         if self._is_multi_agent:  # a function gets all agents' infos, and a key is in any of them

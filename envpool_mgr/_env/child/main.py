@@ -16,6 +16,7 @@ from gymnasium.spaces import Box
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child.inner import GIVE_STEPS, InnerEnv
 from envpool_mgr._env.child.offspring import offspring
+from envpool_mgr._env.child.script import LikeTheScript, run_destructors, run_exit_hooks
 from envpool_mgr._env.child.sources import new_sources
 from envpool_mgr._env.faults import Step, Symptom
 from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, End, Reply
@@ -31,9 +32,10 @@ class _Child:
     def __init__(self, channel: End, *shared: SharedValues) -> None:
         self._channel = channel
         self._actions, self._results, self._infos = shared
-        self._inner = InnerEnv(has_own_process=True)
+        self._script = LikeTheScript()
+        self._inner = InnerEnv(self._script)
         offspring()  # before the user's modules take their own references to what it overhears
-        self._has_closed = False
+        self.has_closed = False
         dumps(Box(0, 1))  # the first time is slow, and a warm process can do it ahead
         self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
         # Every kind goes to the wrapper's process once, and the user's filters decide there.
@@ -42,8 +44,13 @@ class _Child:
 
     def serve(self) -> int:
         """Returns the exit code."""
-        channel, inner = self._channel, self._inner
-        while not self._has_closed and (request := channel.receive()):
+        channel, inner, warned, logged = (
+            self._channel,
+            self._inner,
+            self._warned,
+            self._script.logged,
+        )
+        while not self.has_closed and (request := channel.receive()):
             operation = "step"
             try:
                 if request == STEP:
@@ -66,26 +73,39 @@ class _Child:
                 reply = {"symptom": replace(symptom, error=None), "value": pickled}
             if type(reply) is dict:
                 self._send(**reply)
-            elif self._warned or inner.news or new_sources:
+            elif inner.news or warned or logged or new_sources:
                 self._send(step=(None, reply != STEP, None))
             else:
                 channel.signal(reply)
         return 0
 
+    def let_go(self) -> None:
+        run_destructors(vars(self._inner).clear)
+
     def _send(self, **content: Any) -> None:
         warned = [self._warned.popleft() for _ in range(len(self._warned))]
         sources = dict(new_sources.popitem() for _ in range(len(new_sources)))
-        reply = Reply(warned, self._inner.take_news(), sources, **content)
+        logged = [self._script.logged.popleft() for _ in range(len(self._script.logged))]
+        reply = Reply(warned, logged, self._inner.take_news(), sources, **content)
         self._channel.send(pickle.dumps(tuple(reply)))
 
     def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
         if operation == "step":
             return self._put(self._inner.step(self._actions.get(*args)))
-        self._has_closed = operation == "close"
-        result = getattr(self._inner, operation)(*args)
+        if operation == "close":
+            return self._close(*args)
+        result = self._inner.run(operation, args)
         if operation in GIVE_STEPS:
             return self._put(result)
         return {"value": _dump(result, f"The result of {operation}")}
+
+    def _close(self, is_asked: bool = True) -> Any:
+        self.has_closed = True
+        try:
+            self._inner.close(is_asked)
+        finally:
+            run_exit_hooks()
+        return {"value": dumps(None)}
 
     def _put(self, step: Step) -> Any:
         """Returns a signal, or else the content of a `Reply`."""
@@ -125,9 +145,11 @@ def main(requests: int, replies: int, stack: int, mailbox: int, *shared: int) ->
             os.set_inheritable(fd, False)
         faulthandler.enable(stack)
         faulthandler.register(DUMP_SIGNAL, stack, chain=True)
-        code = _Child(End(requests, replies, mailbox), *map(SharedValues, shared)).serve()
+        child = _Child(End(requests, replies, mailbox), *map(SharedValues, shared))
+        code = child.serve()
+        if child.has_closed:
+            child.let_go()
     except BaseException:
         os.write(stack, traceback.format_exc().encode(errors="replace"))
     finally:
-        # Native clients abort or hang in their destructors.
         os._exit(code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import itertools
 import numbers
 from collections import defaultdict, deque
@@ -67,6 +68,13 @@ class OwnChanges:
         """After changes that nobody has looked at."""
         self._last = None
         self._histories.clear()
+
+    def files(self) -> list[Place]:
+        """Where the env had open files at the last look."""
+        found = (self._last or {}).items()
+        return [
+            at for at, each in found if type(each) is Summary and issubclass(each.kind, io.IOBase)
+        ]
 
     def lasting(self, before: State) -> list[str]:
         """After a reset that has found `before`: what a new env would lack, by name."""

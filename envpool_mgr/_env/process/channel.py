@@ -17,6 +17,7 @@ from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.messages import News, Sources
 from envpool_mgr._env.process.portable import Warned
 from envpool_mgr._env.process.shared_values import Pickled
+from envpool_mgr._env.script_settings import Logged
 from envpool_mgr._forks import after_fork, no_forks
 
 # Writes every thread's stack and ends the process, even while native code holds the GIL.
@@ -36,6 +37,7 @@ class Reply(NamedTuple):
     """It has a `step`, or else a pickled `value`, which with a `symptom` is the exception."""
 
     warnings: list[Warned]
+    records: list[Logged]
     news: News
     sources: Sources
     # What shared memory could not carry of the results; whether there is an info; and of that.

@@ -16,6 +16,7 @@ from envpool_mgr._env.messages import Answer, News, Sources
 from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, Reply, WrapperEnd
 from envpool_mgr._env.process.portable import load_error
 from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._env.script_settings import log_here
 from envpool_mgr._env.setup import Call
 from envpool_mgr._pickling import dumps, loads
 from envpool_mgr._waiting import Signal, Wait
@@ -75,6 +76,9 @@ class Worker(Protocol):
     def last_observation(self) -> Any:
         """A new copy of the last good observation."""
 
+    def last_info(self) -> Any:
+        """Likewise, of the info that came with it."""
+
     def end(self, how: Ending, seconds: float) -> None:
         """Begins to end the env."""
 
@@ -89,7 +93,7 @@ class ProcessWorker:
     is_isolated = True
 
     def __init__(self, surroundings: Surroundings) -> None:
-        self.is_idle = True
+        self.is_idle, self._has_info = True, False
         self.news: News = {}
         variables, folder, path, arguments, self._sources = surroundings
         self._hung_up_at: float | None = None
@@ -120,7 +124,7 @@ class ProcessWorker:
         self._sources = sources
 
     def send(self, call: Call) -> None:
-        request = dumps(tuple(call))
+        request, self._is_closing = dumps(tuple(call)), call.operation == "close"
         self.is_idle = False
         self._channel.send(request)
 
@@ -139,7 +143,8 @@ class ProcessWorker:
     def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
         reply = self._channel.receive(patience)
         if reply == STEP or reply == STEP_WITH_INFO:  # noqa: SIM109  (this is the step path)
-            info = {} if reply == STEP else self._infos.get(None)
+            self._has_info = has_info = reply != STEP
+            info = self._infos.get(None) if has_info else {}
             step: Answer = self._results.get(None, borrow) + (info,)  # noqa: RUF005
             self.is_idle = True
             return step
@@ -155,9 +160,13 @@ class ProcessWorker:
     def last_observation(self) -> Any:
         return self._results.get_again()[0]
 
+    def last_info(self) -> Any:
+        return self._infos.get_again() if self._has_info else {}
+
     def end(self, how: Ending, seconds: float) -> None:
         if how == "close":
-            self.send(Call("close"))  # it exits after that
+            if not self._is_closing:
+                self.send(Call("close"))  # it exits after that
             self._process.end(seconds, first=0)
         else:
             self._process.end(_DUMP_SECONDS if how == "dump" else 0.0, DUMP_SIGNAL)
@@ -170,9 +179,11 @@ class ProcessWorker:
         self._sources.update(reply.sources | self._sources if reply.sources else {})
         if reply.step is not None:
             pickled, has_info, pickled_info = reply.step
-            results = self._results.get(pickled, borrow)
+            results, self._has_info = self._results.get(pickled, borrow), has_info
             step: Answer = (*results, self._infos.get(pickled_info) if has_info else {})
         self.is_idle = True
+        for record in reply.records:
+            log_here(record)
         for warning in reply.warnings:
             warning.warn()
         if (symptom := reply.symptom) is None:

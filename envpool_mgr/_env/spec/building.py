@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._env.script_settings import ScriptSettings
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 
 
@@ -28,6 +29,7 @@ class BuildOptions:
     needs_new_chance: bool = False
     # Whether to answer with the env's `Description`.
     describes: bool = False
+    settings: ScriptSettings | None = None
     endpoint: Endpoint | None = None
 
 
@@ -45,7 +47,7 @@ def current_deadlines() -> Deadlines:
 def replacement_number() -> int:
     """Inside a factory, how many envs its wrapper has had before this one; elsewhere, 0.
 
-    Put it in the names of the env's files, so that a replacement does not overwrite them. An env
-    that was never reset, as one that was built only to find out the spaces, does not count.
+    With it, each env can have files of its own. An env that was never reset,
+    as one that was built only to find out the spaces, does not count.
     """
     return being_built.get(BuildOptions()).replacement_number

@@ -126,6 +126,8 @@ class _OldGymEnv(gym.Env[Any, Any]):
         return hasattr(self.env, name) or hasattr(self._core, name)
 
     def get_wrapper_attr(self, name: str) -> Any:
+        if name == "unwrapped":
+            return self._core
         return getattr(self.env if hasattr(self.env, name) else self._core, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:

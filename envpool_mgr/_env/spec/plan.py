@@ -112,7 +112,7 @@ class EnvPlan:
             option: _space(option, options.get(option))
             for option in ("observation_space", "action_space")
         }
-        self.known = self._describe_class(gym.Env if multi_agent else factory)
+        self.known = self._describe_given(gym.Env if multi_agent else factory)
         self.carry = _names("carry", options.get("carry", ()))
         tick = options.get("tick")
         self.tick_key = tick if isinstance(tick, str) else None
@@ -172,20 +172,17 @@ class EnvPlan:
         }
         self.paces["step"] = Pace("step", self.step_timeout, is_learned=learns_steps and can_cut)
 
-    def _describe_class(self, factory: Factory) -> Description | None:
-        owner = factory if isinstance(factory, type) else gym.Env
-        found = [
-            getattr(owner, option, None) if given is None else given
-            for option, given in self._spaces.items()
-        ]
-        if not (isinstance(found[0], gym.Space) and isinstance(found[1], gym.Space)):
+    def _describe_given(self, factory: Factory) -> Description | None:
+        """A class's own spaces are not believed, since its constructor may set others."""
+        owner, (seen, acted) = (
+            factory if isinstance(factory, type) else gym.Env,
+            self._spaces.values(),
+        )
+        if seen is None or acted is None:
             return None
         metadata, mode = getattr(owner, "metadata", None), getattr(owner, "render_mode", None)
         return Description(
-            found[0],
-            found[1],
-            as_metadata(metadata),
-            mode if isinstance(mode, str) else None,
+            seen, acted, as_metadata(metadata), mode if isinstance(mode, str) else None
         )
 
 

@@ -21,7 +21,18 @@ from envpool_mgr._pickling import loads, pickled
 
 Factory = str | Callable[..., Any]
 Tick = str | Callable[[dict[str, Any]], Any]
+# `gymnasium.make` adds these.
+TRANSPARENT_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 Check = Callable[[Any, Any, dict[str, Any]], object]
+
+
+class Core(NamedTuple):
+    """Of the env inside the factory's wrappers."""
+
+    observation_space: Any
+    action_space: Any
+    # Those wrappers, other than the ones that pass every call on as it is.
+    wrappers: list[str]
 
 
 class Description(NamedTuple):
@@ -31,10 +42,26 @@ class Description(NamedTuple):
     action_space: gym.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
+    spec: EnvSpec | None = None
+    # Of all attributes that a new env and its wrappers have, if that is known.
+    names: frozenset[str] | None = None
+    # None if the factory gives a bare env.
+    core: Core | None = None
 
     @classmethod
-    def of(cls, env: Any) -> Description:
-        return cls(env.observation_space, env.action_space, dict(env.metadata), env.render_mode)
+    def of(cls, layers: list[Any]) -> Description:
+        env, spec, core = layers[0], None, None
+        with contextlib.suppress(Exception):
+            spec = loads(pickled("spec", env.spec))
+        if isinstance(env, gym.Wrapper):
+            kinds = [type(each) for each in layers if isinstance(each, gym.Wrapper)]
+            wrappers = [kind.__name__ for kind in kinds if kind not in TRANSPARENT_WRAPPERS]
+            spaces = (getattr(env.unwrapped, name, None) for name in cls._fields[:2])
+            core = Core(next(spaces), next(spaces), wrappers)
+        is_known = not hasattr(type(layers[-1]), "__getattr__")
+        names = frozenset(name for layer in layers for name in dir(layer)) if is_known else None
+        shown = env.observation_space, env.action_space, dict(env.metadata), env.render_mode
+        return cls(*shown, spec, names, core)
 
 
 @dataclass(frozen=True)
