@@ -16,7 +16,7 @@ from envpool_mgr._doctor.findings import Finding
 from envpool_mgr._doctor.machine import reach as check_reach
 from envpool_mgr._env.spec.plan import EnvOptions
 from envpool_mgr._env.spec.recipe import Factory
-from envpool_mgr._errors import describe_error
+from envpool_mgr._errors import describe_error, require_private
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
 from envpool_mgr._options import count, seconds
@@ -52,6 +52,7 @@ __all__ = [
     "needs_extra",
     "pickled",
     "read_pool",
+    "require_private",
     "required_token",
     "resolve",
     "seconds",

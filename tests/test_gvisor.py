@@ -27,7 +27,7 @@ for launcher, then, code in (
     with ResilientEnv(lambda: Owner(launcher, then), fault_budget=None) as env:
         for _ in range(3):
             kill(int(env.reset()[0][0]))
-            assert env.step(0)[2:] == (False, True, {FAULT_KEY: "crash"}), (launcher, then)
+            assert env.step(0)[2:] == (False, True, Marked("crash")), (launcher, then)
             assert env.last_fault.exit_code == code, env.last_fault
 
 for launcher in ("direct", "shell"):

@@ -5,8 +5,7 @@ import copy
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
-from envpool_mgr import FAULT_KEY
-from tests.support import freeze, kill
+from tests.support import Marked, freeze, kill
 from tests.support.others import ENVS, needs, simulator_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
@@ -36,7 +35,7 @@ def test_it_equals_the_bare_env_and_each_cut_is_marked(make_env, tmp_path, monke
     for _ in range(2):
         env.reset()
         kill((simulator_of(name) or env._guard.envs.env.worker).pid)
-        assert env.step(env.action_space.sample())[2:] == (False, True, {FAULT_KEY: "crash"})
+        assert env.step(env.action_space.sample())[2:] == (False, True, Marked("crash"))
         assert env.last_fault.exit_code == -9
     assert data_equivalence(play(env), expected, exact=True)
 

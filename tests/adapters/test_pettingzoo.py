@@ -10,9 +10,10 @@ pytest.importorskip("pettingzoo")
 from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo.test import parallel_api_test
 
-from envpool_mgr import FAULT_KEY, ConfigError
+from envpool_mgr import ConfigError
 from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.pettingzoo import ResilientParallelEnv
+from tests.support import Marked
 from tests.support.agents import Trio
 
 
@@ -29,7 +30,7 @@ def test_a_fault_truncates_every_agent_that_is_left(make_pool):
         assert np.array_equal(observations["b"], before["b"])
         assert (rewards, terminated) == ({"a": 0, "b": 0}, {"a": False, "b": False})
         assert (truncated, env.agents) == ({"a": True, "b": True}, [])
-        assert infos["a"] == infos["b"] == {FAULT_KEY: "crash"}
+        assert infos["a"] == infos["b"] == Marked("crash")
         assert list(env.reset()[0]) == env.agents == ["a", "b", "brief"]
 
 

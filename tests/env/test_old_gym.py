@@ -4,7 +4,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from envpool_mgr import FAULT_KEY, ConfigError
+from envpool_mgr import ConfigError
+from tests.support import Marked
 from tests.support.envs import segfault
 
 gym = pytest.importorskip("gym")
@@ -54,7 +55,7 @@ def test_it_has_todays_api_through_the_wrapper(make_env, base, spaces):
     assert firsts[0] == firsts[2] != firsts[1]
     assert [env.step(action)[2:4] for action in (0, 1, 2)] == [(0, 0), (1, 0), (0, 1)]
     env.set_wrapper_attr("weather", "rain")
-    assert env.step(4)[4] == {FAULT_KEY: "crash"}
+    assert env.step(4)[4] == Marked("crash")
     env.reset()
     assert env.step(0)[4] == {"weather": "rain"}
     with pytest.raises(ConfigError, match="takes no options"):

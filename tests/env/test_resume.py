@@ -133,7 +133,10 @@ class Lottery(Walk):
         self.noisy = noisy
 
     def observe(self, pose):
-        return {"pose": pose, "camera": np.array([random.random() * (self.noisy == "camera")])}
+        return {
+            "pose": pose,
+            "camera": np.array([random.SystemRandom().random() * (self.noisy == "camera")]),
+        }
 
     def reset(self, **kwargs):
         self.steps = 0
@@ -141,7 +144,7 @@ class Lottery(Walk):
 
     def step(self, action):
         self.steps += 1
-        luck = random.random() * (self.steps == 2 and self.noisy == "reward")
+        luck = random.SystemRandom().random() * (self.steps == 2 and self.noisy == "reward")
         pose, _, *rest = super().step(action)
         return self.observe(pose), luck, *rest
 

@@ -141,7 +141,7 @@ def test_after_ctrl_c_no_late_answer_is_taken_for_a_new_one(make_envs):
     envs.reset()
     with pytest.raises(KeyboardInterrupt):
         envs.step(acts(lambda env: os.kill(here, signal.SIGINT) or hang_with_gil(), 0, 0))
-    assert list(envs.reset()[0][:, 0]) == [0, 0, 0]
+    assert list(envs.reset(seed=0)[0][:, 0]) == [0, 0, 0]
     assert list(envs.step(acts(0, 0, 0))[0][:, 0]) == [1, 1, 1]
 
 

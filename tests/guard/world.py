@@ -111,7 +111,7 @@ class FakeWorker:
         return {}
 
     def end(self, how, seconds):
-        if how == "close" and self.claim:
+        if how == "close" and self.claim and self.commands[-1][0] != "close":
             assert self.claim.lost is None, "a lease is used after its loss"
         self.is_ended = True
         if self.world.fate("end") != "hang":

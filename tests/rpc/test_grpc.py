@@ -30,7 +30,7 @@ from envpool_mgr._rpc.values import read_value, write_value
 from envpool_mgr.testing import FaultInjector
 from tests.env.test_invisible import play, same
 from tests.env.test_shared_values import VALUES
-from tests.support import ROOT, kill, output_of, served, until
+from tests.support import ROOT, Marked, kill, output_of, served, until
 from tests.support.owning import Severed
 
 SERVE = [sys.executable, "-m", "envpool_mgr", "serve-env"]
@@ -280,7 +280,7 @@ def test_a_segfault_leaves_its_stack_and_fault_on_knows_a_served_type(make_pool,
     pool = make_pool(GrpcServer(OBEDIENT), size=2)
     env = make_env(GrpcEnv, pool=pool, isolation="none", fault_on=Severed)
     env.reset()
-    assert env.step("severed")[4] == {FAULT_KEY: "disconnect"}
+    assert env.step("severed")[4] == Marked("disconnect")
     env.reset()
     assert FAULT_KEY in env.step("segfault")[4]
     until(lambda: len([i for i in read_incidents(pool.log_dir) if "in segfault" in i.stack]) == 2)
@@ -291,6 +291,6 @@ def test_the_death_of_a_served_envs_own_simulator_is_a_crash(make_pool, make_env
     pool = make_pool(GrpcServer(f"tests.support.owning:{factory}"))
     env = make_env(GrpcEnv, pool=pool, isolation="none")
     kill(pid := int(env.reset()[0][0]))
-    assert env.step(0)[2:] == (False, True, {FAULT_KEY: "crash"})
+    assert env.step(0)[2:] == (False, True, Marked("crash"))
     assert env.last_fault.exit_code == -9
     assert env.reset()[0][0] != pid

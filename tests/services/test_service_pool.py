@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from envpool_mgr import (
-    FAULT_KEY,
     Attached,
     BlockingServicePool,
     ConfigError,
@@ -27,7 +26,7 @@ from envpool_mgr import (
     read_incidents,
 )
 from envpool_mgr.testing import FaultInjector
-from tests.support import freeze, slot_of, until, until_replaced
+from tests.support import Marked, freeze, slot_of, until, until_replaced
 from tests.support.envs import Puppet
 from tests.support.pages import scrape
 from tests.support.services import eventually, noted, on_a_loop, pids, running, start
@@ -513,6 +512,6 @@ def test_a_service_that_is_lost_inside_a_step_truncates_the_episode(replicas, ma
 
     env = make_env(Scored)
     pid = env.reset()[1]["pid"]
-    assert env.step({"do": "exit"})[4] == {FAULT_KEY: "disconnect"}
+    assert env.step({"do": "exit"})[4] == Marked("disconnect")
     assert env.reset()[1]["pid"] == pid
     assert env.step({})[1] == 1

@@ -20,7 +20,7 @@ from tests.adapters.carla.envs import (
     old_style,
     places,
 )
-from tests.support import output_of, script, slot_of, until
+from tests.support import Marked, output_of, script, slot_of, until
 from tests.support.envs import segfault
 
 pytestmark = pytest.mark.timeout(10 * BOOT)
@@ -109,7 +109,7 @@ def test_a_dead_clients_actors_are_cleared_and_close_leaves_none(attach, make_en
     env = make_env(lambda at: Driving(at, traffic=3), pool=pool)
     env.reset()
     inside(env, lambda inner: setattr(inner, "reward", segfault))
-    assert env.step(0)[4] == {FAULT_KEY: "crash"}
+    assert env.step(0)[4] == Marked("crash")
     env.reset()
     assert (len(places(env)), len(places(env, "sensor.*"))) == (4, 2)
     env.close()
@@ -148,7 +148,7 @@ def test_a_frame_that_does_not_advance_is_a_stall_with_no_set_up(attach, make_en
     env = make_env(Driving, pool=attach()[0])
     env.reset()
     inside(env, lambda inner: setattr(inner, "_advance", lambda ticks: None))
-    assert env.step(0)[4] == {FAULT_KEY: "stalled"}
+    assert env.step(0)[4] == Marked("stalled")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -176,7 +176,7 @@ def test_carlas_time_out_is_a_fault_in_any_env_and_a_spawn_collision_is_not(atta
     with pytest.raises(RuntimeError, match="collision at spawn position"):
         env.step(1)
     server.suffer("silent_stream")  # so the probe passes, and only the text can tell
-    assert env.step(0)[4] == {FAULT_KEY: "disconnect"}
+    assert env.step(0)[4] == Marked("disconnect")
     assert "while waiting for the simulator" in env.last_fault.detail
 
 
