@@ -50,7 +50,9 @@ def shows(code, word):
 def is_shown(code, item):
     if item.name == "__init__":  # of many classes, users are only handed objects
         return any(re.search(rf"\b{item.parent.name}[()]", page) for page in code)
-    if item.parent.is_module and item.parent.is_public:
+    if item.parent.is_class:  # as a member, and not as a word of some comment
+        return any(re.search(rf"(\.|`|def ){item.name}\b", page) for page in code)
+    if item.parent.is_public:
         # A word such as `count` is this module's only on a page that speaks of the module.
         is_top = item.parent.parent is None
         code = [page for page in code if is_top or item.parent.path in page]
