@@ -168,3 +168,51 @@ def test_a_scripts_mistakes(tmp_path):
         evaluate(run, env, [1])
 
     twins(script, tmp_path)
+
+
+def test_exploring_starts(tmp_path):
+    def script(run):
+        witness = run.witness
+        env = run.env(lambda: witness(gym.make("MountainCar-v0")))
+        for start in (-0.9, -0.5, 0.3):
+            env.reset(seed=0)
+            env.unwrapped.state = np.array([start, 0.0])
+            if is_whole(steps := [env.step(2)]):
+                run.seeded(start, (steps, env.unwrapped.state))
+        evaluate(run, wrappers.TimeLimit(env, 2), range(2))
+
+    twins(script, tmp_path, kills=(2,))
+
+
+@pytest.mark.long
+def test_a_search_that_goes_back_to_a_saved_state_in_mujoco(tmp_path):
+    others.needs("mujoco")
+
+    def script(run):
+        env = run.env(lambda: gym.make("Hopper-v5"))
+        env.reset(seed=0)
+        saved = env.unwrapped.data.qpos.copy(), env.unwrapped.data.qvel.copy()
+        for torque in (-1.0, 1.0):
+            env.unwrapped.set_state(*saved)
+            run.score("step", env.step(np.full(3, torque, np.float32)))
+            run.score("height", env.unwrapped.data.body("torso").xpos[2])
+
+    twins(script, tmp_path)
+
+
+@pytest.mark.long
+def test_a_search_that_goes_back_to_a_saved_state_in_atari(tmp_path):
+    others.needs("ale_py")
+
+    def script(run):
+        env = run.env(lambda: gym.make("ale_py:ALE/Breakout-v5"))
+        env.reset(seed=0)
+        run.setting("actions", env.unwrapped.get_action_meanings())
+        ale = env.unwrapped.ale
+        saved = ale.cloneState()
+        for action in (2, 3):
+            ale.restoreState(saved)
+            run.score("steps", [env.step(action) for _ in range(3)])
+            run.score("memory", (ale.getRAM(), ale.lives()))
+
+    twins(script, tmp_path)

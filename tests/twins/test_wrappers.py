@@ -117,3 +117,18 @@ def test_minigrids_own_wrappers(tmp_path, place):
         evaluate(run, env, range(3))
 
     twins(script, tmp_path, kills=(7,))
+
+
+@places
+@pytest.mark.long
+def test_frames_as_observations_and_as_a_list(tmp_path, place):
+    def wrap(env):
+        return wrappers.RenderCollection(wrappers.AddRenderObservation(env))
+
+    def script(run):
+        env = wrapped(run, place, wrap, "CartPole-v1", render_mode="rgb_array", max_episode_steps=2)
+        for seed in range(3):
+            if is_whole(steps := steps_of(env, seed)):
+                run.seeded(seed, (steps, env.render()))
+
+    twins(script, tmp_path, kills=(3,))
