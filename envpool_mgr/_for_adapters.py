@@ -14,9 +14,11 @@ from envpool_mgr._config import read_pool
 from envpool_mgr._doctor import check_machine
 from envpool_mgr._doctor.findings import Finding
 from envpool_mgr._doctor.machine import reach as check_reach
+from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.spec.plan import EnvOptions
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import describe_error, require_private
+from envpool_mgr._evaluation.replaying import replaying
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
 from envpool_mgr._options import count, seconds
@@ -49,9 +51,11 @@ __all__ = [
     "is_authorized",
     "is_connection_error",
     "is_listening",
+    "is_wrapped_inside",
     "needs_extra",
     "pickled",
     "read_pool",
+    "replaying",
     "require_private",
     "required_token",
     "resolve",
@@ -59,6 +63,11 @@ __all__ = [
     "this_machine",
     "visible_gpus",
 ]
+
+
+def is_wrapped_inside(env: ResilientEnv, kind: type) -> bool:
+    """Whether its factory has put a wrapper of that class around the env."""
+    return env._run(env._is_wrapped(kind))
 
 
 @contextmanager

@@ -1,8 +1,11 @@
-"""Real Stable-Baselines3 on real server processes."""
+"""Real Stable-Baselines3: what its buffers and scores hold. tests/twins has whole scripts."""
 
 import io
 import pickle
-import random
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,28 +14,31 @@ import pytest
 pytest.importorskip("stable_baselines3")
 
 from gymnasium.utils.env_checker import data_equivalence
-from stable_baselines3 import DQN, PPO, HerReplayBuffer
-from stable_baselines3.common import evaluation
-from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.monitor import load_results
+from gymnasium.wrappers import TimeLimit
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
+from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-from envpool_mgr import ConfigError, GrpcEnv, GrpcServer, ResilientEnv
+from envpool_mgr import GrpcEnv, GrpcServer, ResilientEnv
 from envpool_mgr_adapters import sb3
 from envpool_mgr_adapters.sb3 import FaultCallback, ResilientVecEnv
-from tests.support import freeze, kill, stub
+from tests.support import freeze, kill
 from tests.support.envs import Unlucky
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:A fault has cut")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation environment")]
 
+ROOT = Path(__file__).parents[2]
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
+UNLUCKY = {"isolation": "none", "carry": ["episodes"]}
 
 
 @pytest.fixture
-def faulty(make_pool):
-    pool = make_pool(size=4)
-    envs = ResilientVecEnv(stub.Saboteur, num_envs=3, pool=pool, step_timeout=1, fault_budget=None)
-    yield VecMonitor(envs), lambda: pool.status().counts.episodes["fault"]
+def unlucky():
+    envs = ResilientVecEnv(Unlucky, num_envs=3, **UNLUCKY)
+    yield VecMonitor(envs)
     envs.close()
 
 
@@ -48,60 +54,53 @@ def test_without_faults_it_matches_dummy_vec_env():
     ours.close()
 
 
-@pytest.mark.parametrize("callback", [False, True])
+@pytest.mark.parametrize("handles_timeouts", [True, False])
 @pytest.mark.parametrize("n_steps", [1, 3])
-def test_the_replay_buffer_has_invented_steps_only_without_the_callback(faulty, callback, n_steps):
-    envs, faults = faulty
-    model = DQN("MlpPolicy", envs, learning_starts=30, buffer_size=9000, n_steps=n_steps, **SMALL)
-    while faults() < 6:
-        model.learn(150, callback=FaultCallback() if callback else None, reset_num_timesteps=False)
+def test_the_replay_buffer_has_no_invented_step(unlucky, n_steps, handles_timeouts):
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": handles_timeouts}}
+    model = DQN("MlpPolicy", unlucky, buffer_size=150, n_steps=n_steps, **options, **SMALL)
+    model.learn(336, callback=(counter := FaultCallback()))
     model.save_replay_buffer(saved := io.BytesIO())
+    assert counter.faults > 9
     assert b"envpool" not in saved.getvalue()
     buffer = pickle.loads(saved.getvalue())
-    before, after = buffer.observations[: buffer.pos], buffer.next_observations[: buffer.pos]
-    assert (before == after).all(axis=-1).sum() == (0 if callback else faults())
-    goes_on = buffer.dones[: buffer.pos - 1] == 0
-    assert np.array_equal(after[:-1][goes_on], before[1:][goes_on])
-    assert ({episode["r"] for episode in model.ep_info_buffer} == {10}) == callback
+    before, after, dones, timeouts, rewards = (
+        np.roll(getattr(buffer, name), -buffer.pos, axis=0)
+        for name in ("observations", "next_observations", "dones", "timeouts", "rewards")
+    )
+    assert (rewards == 1).all()
+    assert np.array_equal(after[:-1][dones[:-1] == 0], before[1:][dones[:-1] == 0])
+    assert (timeouts <= dones).all()
+    assert {episode["r"] for episode in model.ep_info_buffer} == {10}
 
 
-@pytest.mark.parametrize("callback", [False, True])
-def test_ppo_gives_invented_steps_weight_only_without_the_callback(faulty, callback):
-    envs, faults = faulty
+def test_a_buffer_that_saves_memory_gives_no_invented_step_even_after_loading(unlucky):
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": False}, **SMALL}
+    model = DQN("MlpPolicy", unlucky, buffer_size=150, optimize_memory_usage=True, **options)
+    buffer = pickle.loads(pickle.dumps(model.learn(336).replay_buffer))
+    assert len(buffer.faulted_rows) == (buffer.rewards == 0).any(axis=1).sum() > 0
+    assert (buffer.sample(3000).rewards == 1).all()
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_ppo_gives_invented_steps_no_weight(unlucky, is_recurrent, caplog):
     seen, errors = [], []
 
-    class Spy(PPO):
+    class Spy(pytest.importorskip("sb3_contrib").RecurrentPPO if is_recurrent else PPO):
         def train(self):
             buffer = self.rollout_buffer
-            # An episode's real steps all have reward 1, plus a value if they are truncated.
             errors.extend(buffer.advantages[buffer.rewards != 1])
-            seen.extend(len(batch.actions) for batch in buffer.get(16))
+            for batch in buffer.get(16):
+                seen.append(batch.mask.sum() if is_recurrent else len(batch.actions))
             super().train()
 
-    model, ours = Spy("MlpPolicy", envs, n_steps=32, batch_size=16, n_epochs=1, **SMALL), None
-    while faults() < 6:
-        ours = ours or (FaultCallback() if callback else None)
-        model.learn(96, callback=ours, reset_num_timesteps=False)
-    assert model.num_timesteps - sum(seen) == (faults() if callback else 0)
-    assert (len(errors), not any(errors)) == (faults(), callback)
-    assert not callback or ours.faults == faults()
+    policy, counter = "MlpLstmPolicy" if is_recurrent else "MlpPolicy", FaultCallback()
+    model = Spy(policy, unlucky, n_steps=32, batch_size=16, n_epochs=1, **SMALL).learn(192, counter)
+    assert model.num_timesteps - sum(seen) == len(errors) == counter.faults > 6
+    assert not any(errors)
+    assert "is invented" not in caplog.text
 
 
-@pytest.mark.filterwarnings("default")
-def test_it_warns_without_the_callback_and_refuses_a_buffer_that_it_cannot_mend(faulty):
-    envs, faults = faulty
-    model = DQN("MlpPolicy", envs, replay_buffer_kwargs={"handle_timeout_termination": False})
-    with pytest.raises(ConfigError, match="handle_timeout_termination"):
-        model.learn(1, callback=FaultCallback())
-    with pytest.warns(UserWarning, match="without FaultCallback"):  # noqa: PT031
-        while not faults():
-            envs.step(np.zeros(3, int))
-
-
-UNLUCKY = {"isolation": "none", "carry": ["episodes"]}
-
-
-@pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
 @pytest.mark.parametrize(
     "make",
     [
@@ -112,12 +111,47 @@ UNLUCKY = {"isolation": "none", "carry": ["episodes"]}
     ids=["plain", "vector", "monitored"],
 )
 def test_an_evaluation_scores_no_cut_episode(make, caplog):
-    env = make()
-    model = PPO("MlpPolicy", Unlucky(), **SMALL)
-    assert evaluation.evaluate_policy(model, env, 10)[0] < 8
-    assert sb3.evaluate_policy(model, env, 10, return_episode_rewards=True) == ([10] * 10,) * 2
+    env, model = make(), PPO("MlpPolicy", Unlucky(), **SMALL)
+    assert evaluate_policy(model, env, 10, return_episode_rewards=True) == ([10] * 10,) * 2
     assert "episodes of the evaluation" in caplog.text
     env.close()
+
+
+class Gamble(gym.Env):
+    """It deals a card. On one in five, its second step crashes. No reset has a seed."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,), float), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.card, self.steps = self.np_random.random(1), 0
+        return self.card, {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.card > 0.8 and self.steps == 2:
+            raise ConnectionResetError
+        return self.card, 5.0, self.steps == 2, False, {}
+
+
+def test_the_count_of_episodes_that_the_policy_crashes_stands_beside_the_score(caplog):
+    with ResilientEnv(Gamble, isolation="none", fault_budget=None) as env:
+        env.reset(seed=0)
+        judge = EvalCallback(env, n_eval_episodes=30, eval_freq=2, verbose=0)
+        model = PPO("MlpPolicy", Monitor(TimeLimit(Gamble(), 1)), n_steps=2, batch_size=2, **SMALL)
+        model.set_logger(Logger(None, [HumanOutputFormat(log := io.StringIO())]))
+        model.learn(2, judge)
+    assert judge.failed_episodes == judge.cut_episodes > 2
+    assert re.search(rf"failed_episodes +\| {judge.failed_episodes} ", log.getvalue())
+    assert f"has failed in {judge.failed_episodes} of them" in caplog.text
+
+
+def test_a_penalty_is_scored_although_the_monitor_inside_is_lost():
+    options = {"isolation": "none", "fault_budget": None, "penalty": lambda fault: -100}
+    with ResilientEnv(lambda: Monitor(Gamble()), **options) as env:
+        env.reset(seed=0)
+        scores, _ = evaluate_policy(PPO("MlpPolicy", env), env, 30, return_episode_rewards=True)
+    assert set(scores) == {10, -95}
 
 
 def test_the_callback_scores_no_cut_episode_and_the_monitor_files_none(tmp_path):
@@ -131,37 +165,17 @@ def test_the_callback_scores_no_cut_episode_and_the_monitor_files_none(tmp_path)
     assert set(load_results(tmp_path).r) == {10}
 
 
-@pytest.mark.parametrize("callback", [False, True])
-def test_a_plain_wrapper_is_mended_by_the_callback_or_gives_advice(caplog, callback):
-    with ResilientEnv(Unlucky, **UNLUCKY) as env:
-        model = PPO("MlpPolicy", env, n_steps=76, batch_size=38, n_epochs=1, **SMALL)
-        model.learn(76, callback=FaultCallback() if callback else None)
-    assert sum(len(batch.actions) for batch in model.rollout_buffer.get(38)) == 76 - 3 * callback
-    assert ("is invented" in caplog.text) != callback
-
-
-class Flipper(BitFlippingEnv):
-    """Every real step changes its state."""
-
-    def __init__(self):
-        super().__init__(n_bits=6, max_steps=6)
-
-    def step(self, action):
-        if random.random() < 0.1:
-            raise ConnectionResetError
-        return super().step(action)
-
-
-@pytest.mark.parametrize("callback", [False, True])
-def test_her_samples_invented_steps_only_without_the_callback(callback):
-    envs = ResilientVecEnv(Flipper, num_envs=2, isolation="none", fault_budget=None)
-    options = {"replay_buffer_class": HerReplayBuffer, "learning_starts": 100, "buffer_size": 150}
-    model = DQN("MultiInputPolicy", envs, train_freq=32, **options, **SMALL)
-    model.learn(500, callback=FaultCallback() if callback else None)
-    batch = model.replay_buffer.sample(3000)
-    envs.close()
-    before, after = batch.observations["observation"], batch.next_observations["observation"]
-    assert bool((before == after).all(-1).any()) != callback
+def test_a_script_that_never_names_the_adapter_learns_nothing_invented():
+    script = """
+from envpool_mgr import ResilientEnv
+from tests.support.envs import Unlucky
+env = ResilientEnv(Unlucky, isolation="none", carry=["episodes"])
+from stable_baselines3 import DQN
+model = DQN("MlpPolicy", env, buffer_size=76).learn(76)
+assert env.last_fault and (model.replay_buffer.rewards == 1).all()
+assert {episode["r"] for episode in model.ep_info_buffer} == {10}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100, cwd=ROOT)
 
 
 def test_with_resume_ppo_ends_with_the_same_weights(make_pool):

@@ -1,20 +1,23 @@
-"""Stable-Baselines3's evaluation, over episodes that no fault has cut."""
+"""Has `evaluate_policy` score only whole episodes, and count those that the policy has crashed."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import importlib
+import importlib.util
+import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
-from stable_baselines3.common import callbacks, evaluation
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 
-from envpool_mgr import FaultBudgetExceeded
-from envpool_mgr_adapters.sb3._vec_env import in_charge_of, is_invented
+from envpool_mgr import FAULT_KEY, FaultBudgetExceeded
+from envpool_mgr._for_adapters import replaying
+from envpool_mgr_adapters._patching import patch_function
+from envpool_mgr_adapters.sb3._vec_env import guarded_in, is_invented, take_charge
 
 logger = logging.getLogger("envpool_mgr.evaluation")
 
@@ -22,70 +25,63 @@ logger = logging.getLogger("envpool_mgr.evaluation")
 _MOST_CUTS_IN_A_ROW = 50
 
 
-def evaluate_policy(model: Any, env: gym.Env[Any, Any] | VecEnv, *args: Any, **kwargs: Any) -> Any:
-    """As Stable-Baselines3's, but another episode is run for each that a fault cuts.
+def install() -> None:
+    patch_function(evaluate_policy, _evaluate)
+    if importlib.util.find_spec("sb3_contrib") is not None:
+        masked = importlib.import_module("sb3_contrib.common.maskable.evaluation")
+        patch_function(masked.evaluate_policy, _evaluate)
 
-    It logs how many those were.
-    """
-    envs, cuts = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env]), list[None]()
-    with _whole_episodes(envs, lambda: cuts.append(None)):
-        result = evaluation.evaluate_policy(model, envs, *args, **kwargs)
-    if cuts:
-        logger.warning("Faults cut %d episodes of the evaluation. None was scored.", len(cuts))
+
+def _evaluate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(own).bind(*args, **kwargs)
+    theirs, envs = call.arguments.get("callback"), call.arguments["env"]
+    call.arguments["callback"] = ours = _WholeEpisodes(theirs)
+    take_charge(envs)
+    with contextlib.ExitStack() as stack:
+        for env in guarded_in(envs):
+            stack.enter_context(replaying(env))
+        result = own(*call.args, **call.kwargs)
+    if ours.cut:
+        logger.warning(
+            "Faults cut %d episodes of the evaluation. None was scored. The policy has failed in "
+            "%d of them: the same actions met a fault on a fresh env too.",
+            ours.cut,
+            ours.failed,
+        )
+    owner = getattr(theirs, "__self__", None)
+    if isinstance(owner, EvalCallback) and (ours.cut or hasattr(owner, "cut_episodes")):
+        for name, more in (("cut_episodes", ours.cut), ("failed_episodes", ours.failed)):
+            setattr(owner, name, total := getattr(owner, name, 0) + more)
+            owner.logger.record(f"eval/{name}", total)
     return result
 
 
-class EvalCallback(callbacks.EvalCallback):
-    """As Stable-Baselines3's, but another episode is run for each that a fault cuts.
+class _WholeEpisodes:
+    """The callback of `evaluate_policy`, which gets its locals before it scores an env's step."""
 
-    Attributes:
-        cut_episodes: How many those were, in all evaluations. It is logged as `eval/cut_episodes`.
-    """
+    def __init__(self, theirs: Callable[..., None] | None) -> None:
+        self._theirs, self._cuts_in_a_row = theirs, collections.Counter[int]()
+        self.cut = self.failed = 0
 
-    cut_episodes = 0
+    def __call__(self, local: dict[str, Any], global_names: dict[str, Any]) -> None:
+        index, info = local["i"], local["info"]
+        if is_invented(info):
+            self._leave_out(local, index)
+            return
+        if FAULT_KEY in info:  # a penalty has ended it, and a `Monitor` inside the guard is gone
+            score, length = local["current_rewards"][index], local["current_lengths"][index]
+            info.setdefault("episode", {"r": score, "l": length})
+        if local["done"]:
+            self._cuts_in_a_row[index] = 0
+        if self._theirs is not None:
+            self._theirs(local, global_names)
 
-    def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
-            return super()._on_step()
-
-        def count(more: int = 1) -> None:
-            self.cut_episodes += more
-            self.logger.record("eval/cut_episodes", self.cut_episodes)
-
-        count(0)
-        with _whole_episodes(self.eval_env, count):
-            return super()._on_step()
-
-
-@contextlib.contextmanager
-def _whole_episodes(envs: VecEnv, on_cut: Callable[[], None]) -> Iterator[None]:
-    """Under a `Monitor`, `evaluate_policy` counts only an end that has `info["episode"]`.
-
-    So `envs` plays a monitor that gives none for a cut. A wrapper would not do, since
-    `EvalCallback` demands the same wrappers as the training env has.
-    """
-    is_monitored = is_vecenv_wrapped(envs, VecMonitor) or envs.env_is_wrapped(Monitor)[0]
-    returns, (lengths, cuts_in_a_row) = np.zeros(envs.num_envs), np.zeros((2, envs.num_envs), int)
-    own_step = envs.step
-
-    def step(actions: Any) -> Any:
-        _, rewards, dones, infos = result = own_step(actions)
-        returns[:], lengths[:] = returns + rewards, lengths + 1
-        for env in np.flatnonzero(dones):
-            if is_invented(infos[env]):
-                infos[env].pop("episode", None)
-                on_cut()
-            elif not is_monitored:
-                infos[env]["episode"] = {"r": returns[env], "l": lengths[env]}
-            cuts_in_a_row[env] = cuts_in_a_row[env] + 1 if is_invented(infos[env]) else 0
-            returns[env] = lengths[env] = 0
-        if cuts_in_a_row.max() >= _MOST_CUTS_IN_A_ROW:
+    def _leave_out(self, local: dict[str, Any], index: int) -> None:
+        """A recurrent policy has been told already that its next step begins an episode."""
+        local["dones"][index] = False
+        local["current_rewards"][index] = local["current_lengths"][index] = 0
+        self.cut += 1
+        self.failed += bool(local["env"].get_attr("last_fault", index)[0].reproduced)
+        self._cuts_in_a_row[index] += 1
+        if self._cuts_in_a_row[index] >= _MOST_CUTS_IN_A_ROW:
             raise FaultBudgetExceeded(f"Faults cut {_MOST_CUTS_IN_A_ROW} episodes in a row.")
-        return result
-
-    with in_charge_of(envs):
-        vars(envs).update(step=step, env_is_wrapped=lambda *_, **__: [True] * envs.num_envs)
-        try:
-            yield
-        finally:
-            del envs.step, envs.env_is_wrapped

@@ -2,64 +2,66 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.her import HerReplayBuffer
 
-from envpool_mgr import ConfigError, InstanceLost
+from envpool_mgr_adapters._patching import patch_method
 from envpool_mgr_adapters.sb3._vec_env import is_invented
 
 _COLUMNS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
-_SAMPLE_TRIES = 3
 
 
-def guard_buffer(buffer: Any) -> None:
-    """From now on the buffer is clean after every `add`, even if `learn` raises."""
+def install() -> None:
+    patch_method(OffPolicyAlgorithm, "_store_transition", _store)
+    patch_method(ReplayBuffer, "_get_samples", _get_real_samples)
+
+
+def _store(
+    own: Callable[..., None],
+    model: OffPolicyAlgorithm,
+    replay_buffer: Any,
+    buffer_action: Any,
+    new_obs: Any,
+    reward: Any,
+    dones: Any,
+    infos: list[dict[str, Any]],
+) -> None:
+    """The buffer is clean after every step, even if `learn` raises."""
+    buffer = replay_buffer
+    row = getattr(buffer, "pos", 0)
+    own(model, buffer, buffer_action, new_obs, reward, dones, infos)
+    # The rows that have had a fault. A set, so that a saved buffer loads without this package.
+    faulted: set[int] = getattr(buffer, "faulted_rows", set())
+    if row in faulted:
+        faulted.remove(row)
+        if not buffer.handle_timeout_termination:  # nobody else clears what `_cut_off` has set
+            buffer.timeouts[row] = 0
+    if not (cells := [(row, env) for env, info in enumerate(infos) if is_invented(info)]):
+        return
     if isinstance(buffer, HerReplayBuffer):
-        vars(buffer).update(add=_Add(buffer), sample=_Sample(buffer))
-    elif buffer.handle_timeout_termination:
-        buffer.add = _Add(buffer)
+        _shorten_episodes(buffer, cells)
+    elif buffer.optimize_memory_usage:
+        buffer.faulted_rows = faulted | {row}
     else:
-        raise ConfigError("FaultCallback cannot mend a buffer without handle_timeout_termination.")
+        _overwrite(buffer, cells)
+        buffer.faulted_rows = faulted | {row, (row - 1) % buffer.buffer_size}
 
 
-class _Method:
-    """Stands in for the buffer's method of that `name`."""
-
-    name: str
-
-    def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
-        self._own = functools.partial(getattr(type(buffer), self.name), buffer)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A saved buffer loads without this package."""
-        return functools.partial, (self._own.func, self._buffer)
-
-
-class _Add(_Method):
-    name = "add"
-
-    def __call__(self, *transition: Any) -> None:
-        buffer, row, infos = self._buffer, self._buffer.pos, transition[-1]
-        self._own(*transition)
-        mend = _shorten_episodes if isinstance(buffer, HerReplayBuffer) else _overwrite
-        mend(buffer, [(row, env) for env, info in enumerate(infos) if is_invented(info)])
-
-
-class _Sample(_Method):
-    """HER calls the env's `compute_reward`, which may meet a fault, and is safe to call again."""
-
-    name = "sample"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for _ in range(_SAMPLE_TRIES - 1):
-            with contextlib.suppress(InstanceLost):
-                return self._own(*args, **kwargs)
-        return self._own(*args, **kwargs)
+def _get_real_samples(
+    own: Callable[..., Any], buffer: Any, batch_inds: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """With `optimize_memory_usage` neighbours share an observation, so none can be overwritten."""
+    faulted = list(getattr(buffer, "faulted_rows", ())) if buffer.optimize_memory_usage else []
+    if faulted and (redrawn := np.isin(batch_inds, faulted)).any():
+        real = np.setdiff1d(np.arange(buffer.size()), [*faulted, buffer.pos], assume_unique=True)
+        if len(real):
+            batch_inds[redrawn] = np.random.choice(real, redrawn.sum())
+    return own(buffer, batch_inds, *args, **kwargs)
 
 
 def _shorten_episodes(buffer: Any, cells: list[tuple[int, int]]) -> None:

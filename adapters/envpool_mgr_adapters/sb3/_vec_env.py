@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from envpool_mgr import FAULT_KEY
+from envpool_mgr import FAULT_KEY, ResilientEnv
 from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr.extend import EnvGroup
 
@@ -25,30 +25,32 @@ def is_invented(info: dict[str, Any]) -> bool:
     return FAULT_KEY in info and bool(info["TimeLimit.truncated"])
 
 
-@contextlib.contextmanager
-def in_charge_of(envs: VecEnv) -> Iterator[None]:
-    """Meanwhile, the envs do not warn that their invented steps are trained on."""
-    core = envs.unwrapped
-    was_in_charge = getattr(core, "has_fault_callback", False)
+def guarded_in(env: Any) -> list[ResilientEnv]:
+    """The guarded envs in this process that are under an env or a `VecEnv`."""
+    if isinstance(env, VecEnvWrapper):
+        return guarded_in(env.venv)
+    if isinstance(env, ResilientVecEnv):
+        return env._group.envs
+    if isinstance(env, DummyVecEnv):
+        return [found for each in env.envs for found in guarded_in(each)]
+    if isinstance(env, gym.Wrapper):
+        return guarded_in(env.env)
+    return [env] if isinstance(env, ResilientEnv) else []
 
-    def tell(is_in_charge: bool) -> None:
-        vars(core)["has_fault_callback"] = is_in_charge
-        if core.has_attr("take_charge_of_faults"):
-            core.env_method("take_charge_of_faults", is_in_charge)
 
-    tell(True)
-    try:
-        yield
-    finally:
-        # After an error in a worker, a `SubprocVecEnv` can be asked nothing more.
-        with contextlib.suppress(EOFError, OSError):
-            tell(was_in_charge)
+def take_charge(env: Any) -> None:
+    """The guarded envs under it no longer warn that their invented steps are trained on."""
+    for each in guarded_in(env):
+        each.take_charge_of_faults()
+    is_remote = isinstance(env, VecEnv) and isinstance(env.unwrapped, SubprocVecEnv)
+    if is_remote and env.has_attr("take_charge_of_faults"):
+        env.env_method("take_charge_of_faults")
 
 
 class ResilientVecEnv(VecEnv):
     """As `ResilientVectorEnv`, with the conventions of Stable-Baselines3.
 
-    Train on it with `FaultCallback`. It takes the options of `ResilientEnv`.
+    It takes the options of `ResilientEnv`.
     """
 
     def __init__(
@@ -59,7 +61,6 @@ class ResilientVecEnv(VecEnv):
         **options: Unpack[EnvOptions],
     ) -> None:
         self._group = EnvGroup(factory, num_envs, options)
-        self.has_fault_callback = False
         first = self._group.envs[0]
         super().__init__(len(self._group.envs), first.observation_space, first.action_space)
         self.metadata = first.metadata
@@ -85,12 +86,6 @@ class ResilientVecEnv(VecEnv):
             if terminated or truncated:
                 info["terminal_observation"] = copy.deepcopy(observation)
                 ended.append(index)
-            if is_invented(info) and not self.has_fault_callback:
-                warnings.warn(
-                    "A fault has cut an episode, and without FaultCallback its invented last step "
-                    "is trained on. Call model.learn(..., callback=FaultCallback()).",
-                    stacklevel=1,
-                )
         restarts = self._group.reset(dict.fromkeys(ended, (None, None))) if ended else []
         for index, (observation, self.reset_infos[index]) in zip(ended, restarts, strict=True):
             self._group.batcher.put(draft, index, observation)
@@ -102,6 +97,9 @@ class ResilientVecEnv(VecEnv):
         self._group.close()
 
     def get_images(self) -> list[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"The render mode is {self.render_mode}, not `rgb_array`.", stacklevel=2)
+            return [None] * self.num_envs
         return self.env_method("render")
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -118,5 +116,4 @@ class ResilientVecEnv(VecEnv):
     def env_is_wrapped(
         self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
-        """Always False: a `Monitor` inside the guard never hears that its episode was cut."""
-        return [False for _ in self._get_indices(indices)]
+        return self._group.are_wrapped(wrapper_class, self._get_indices(indices))
