@@ -9,16 +9,19 @@ import pytest
 
 pytest.importorskip("ray.rllib")
 
+import gymnasium as gym
 import psutil
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.tune import register_env
+from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from envpool_mgr import ConfigError, FaultBudgetExceeded, PoolUnavailable, ResilientEnv
 from envpool_mgr._pool.pool import info_of
 from envpool_mgr_adapters.rllib import FaultCallback, configure
+from envpool_mgr_adapters.rllib._registry import stand_in_for_env
 from tests.support import output_of, stub, until
 from tests.support.envs import Buggy, Puppet
 from tests.support.training import LearnerSpy, UsersCallback, small, transitions
@@ -89,7 +92,9 @@ def test_invented_transitions_are_learned_only_without_the_callback(
     assert sum(ours["faults_by_kind"].values()) == ours["faults"]
     assert total == sampled["num_env_steps_sampled_lifetime"] - faults
     assert (ours["episode_return_mean"], ours["episode_len_mean"]) == (10, 10)
-    assert min(result["env_runners"]["episode_return_mean"] for result in results) < 10
+    for own in (sampled, evaluation["env_runners"]):
+        assert own["episode_return_mean"] == own["episode_return_min"] == 10
+    assert {result["evaluation"]["env_runners"]["num_episodes"] for result in results} == {8}
     assert all(result["env_runners"]["invented_seen"] == 0 for result in results)
     assert evaluation["env_runners"]["envpool"]["episode_return_mean"] == 10
     assert evaluation["num_remote_worker_restarts"] == 0
@@ -151,6 +156,22 @@ def test_a_run_that_mostly_faults_raises_from_train(build, make_pool):
     config = configure(small(), factory, pool=pool, step_timeout=0.5, fault_window=4)
     with pytest.raises(FaultBudgetExceeded):
         build(config).train()
+
+
+def test_an_evaluation_that_only_faults_repeats_no_seed_and_ends(build, monkeypatch, tmp_path):
+    class Noting(Buggy):
+        def reset(self, *, seed=None, options=None):
+            with (tmp_path / "seeds").open("a") as file:
+                print(seed, file=file)
+            return super().reset(seed=seed)
+
+    monkeypatch.setattr("envpool_mgr_adapters.rllib._runner._MOST_FRUITLESS_ROUNDS", 2)
+    options = {"isolation": "none", "fault_on": KeyError, "fault_budget": None}
+    config = small().debugging(seed=7).evaluation(evaluation_duration=1)
+    with pytest.raises(FaultBudgetExceeded, match="cut every episode in 2 rounds"):
+        build(configure(config, Noting, **options)).evaluate()
+    seeds = (tmp_path / "seeds").read_text().split()
+    assert len(set(seeds)) == len(seeds) == 2
 
 
 @pytest.mark.long
@@ -218,6 +239,60 @@ def test_configure_covers_the_deadlines_and_keeps_the_users_callbacks():
         configure(PPOConfig(), Puppet, step_timeout=0)
     with pytest.raises(ConfigError, match="AlgorithmConfig"):
         configure(PPOConfig, Puppet)
+
+
+def test_a_checkpoint_finds_its_own_env_or_none(ray):
+    def corridor(length):
+        return lambda: Puppet(length)
+
+    def from_another_process(config, **changes):
+        config.env = config.envpool["env"] = "gone"
+        config.envpool.update(changes)
+        return config
+
+    def found(config):
+        name = stand_in_for_env(config)
+        return None if name.startswith("unconfigured") else _global_registry.get(ENV_CREATOR, name)
+
+    factories = ["CartPole-v1", "Acrobot-v1", Puppet, corridor(1), corridor(2)]
+    configs = [configure(PPOConfig(), factory) for factory in factories]
+    for config in configs:
+        own = _global_registry.get(ENV_CREATOR, config.env).plan.recipe.key
+        assert found(from_another_process(config)).plan.recipe.key == own
+        config.envpool["aliases"][0] = "its code has moved"
+        assert found(config).plan.recipe.key == own
+    assert not found(from_another_process(configs[0], aliases=["never configured"]))
+
+    old = configure(PPOConfig(), Puppet, name="old")
+    old.env, old.envpool = "gone", {"env": "gone", "latest": "envpool-mgr-old", "spaces": None}
+    assert found(old)
+    configure(PPOConfig(), "CartPole-v1", name="old")
+    assert not found(old)
+
+
+TWO_ENVS = """
+    import sys
+    from ray.rllib.algorithms.algorithm import Algorithm
+    from envpool_mgr_adapters.ray import local_ray
+    from envpool_mgr_adapters.rllib import configure
+    from tests.support.training import small
+    import gymnasium as gym
+
+    with local_ray(num_cpus=1, log_to_driver=False):
+        configure(small(), lambda: gym.make("CartPole-v1", max_episode_steps=3))
+        configure(small(), lambda: gym.make("CartPole-v1", max_episode_steps=5))
+        resumed = Algorithm.from_checkpoint(sys.argv[1])
+        resumed.train()
+        print("limit", resumed.env_runner.sample(num_episodes=1)[0].t)
+        resumed.stop()
+"""
+
+
+@pytest.mark.long
+def test_a_new_process_with_two_envs_resumes_on_the_checkpoints_own(build, tmp_path):
+    algorithm = build(configure(small(), lambda: gym.make("CartPole-v1", max_episode_steps=3)))
+    path = algorithm.save_to_path(tmp_path / "checkpoint")
+    assert "limit 3" in output_of(tmp_path, TWO_ENVS, path, timeout=300)
 
 
 RESTORE = """

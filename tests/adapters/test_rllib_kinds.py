@@ -1,6 +1,8 @@
 """Each kind of RLlib training, under faults."""
 
+import copy
 import os
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -12,9 +14,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from ray import tune
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.env.env_context import EnvContext
 
+from envpool_mgr import ConfigError
 from envpool_mgr_adapters.rllib import configure
-from envpool_mgr_adapters.rllib._registry import Creator
+from envpool_mgr_adapters.rllib._creator import Creator
 from tests.support import agents, stub, until
 from tests.support.envs import Puppet
 from tests.support.replays import troubled
@@ -122,8 +126,9 @@ def with_agents(config):
 def test_many_agents(build, make_pool, factory, whole):
     config = with_agents(LearnerSpy.on(small(runners=int(factory is agents.Trio), envs=2)))
     algorithm = build(configure(config, factory, pool=make_pool(size=3), **OPTIONS))
-    ours = train_through_faults(algorithm)["env_runners"]["envpool"]
-    assert ours["episode_len_mean"] == 10
+    sampled = train_through_faults(algorithm)["env_runners"]
+    ours = sampled["envpool"]
+    assert ours["episode_len_mean"] == sampled["episode_len_min"] == 10
     assert whole - 2 <= ours["episode_return_mean"] <= whole  # RLlib drops some hanging rewards
     assert LearnerSpy.counted[0] > LearnerSpy.counted[1] == 0
 
@@ -134,11 +139,41 @@ def test_a_penalty_reaches_every_agent(build, make_pool):
     assert LearnerSpy.rewards == {1, -5}
 
 
-def test_an_empty_env_config_leaves_the_factorys_default():
-    creator = Creator(lambda config="mine": Puppet(config), {}, multi_agent=False)
-    for given, expected in (({}, "mine"), ({"a": 1}, {"a": 1})):
-        with creator(given) as env:
+@pytest.mark.parametrize(
+    ("factory", "if_empty"),
+    [
+        (lambda anything: Puppet(anything), {}),
+        (lambda anything, /: Puppet(anything), {}),
+        (lambda anything=None: Puppet(anything), {}),
+        (lambda size=3, config=None: Puppet(config), {}),
+        (lambda config="mine": Puppet(config), "mine"),
+        (lambda first=None, second=None: Puppet(first), None),
+        (Puppet, None),
+    ],
+)
+def test_a_factory_gets_the_context_unless_an_empty_one_would_replace_a_default(factory, if_empty):
+    creator = Creator(factory, {"isolation": "none"}, multi_agent=False)
+    for given, expected in (({}, if_empty), ({"a": 1}, {"a": 1})):
+        with creator(EnvContext(given, worker_index=2)) as env:
             assert env.render_mode == expected
+            assert not isinstance(expected, dict) or env.render_mode.worker_index == 2
+
+
+def test_an_env_config_that_no_parameter_takes_is_refused():
+    with pytest.raises(ConfigError, match="env_config has level, but"):
+        Creator(lambda: Puppet(), {}, multi_agent=False)({"level": 1})
+
+
+@pytest.mark.long
+def test_an_envs_process_imports_rllib_only_if_its_env_needs_it():
+    def factory(settings):
+        facts = ["ray" in sys.modules, copy.deepcopy(settings).worker_index]
+        changed = settings.copy_with_overrides(vector_index=4)
+        return Puppet([*facts, changed.vector_index, isinstance(settings, type(changed))])
+
+    creator = Creator(factory, {"warm_spares": 0}, multi_agent=False)
+    with creator(EnvContext({}, worker_index=2)) as env:
+        assert env.render_mode == [False, 2, 4, True]
 
 
 @pytest.mark.long

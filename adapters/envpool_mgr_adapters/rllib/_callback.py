@@ -15,7 +15,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from envpool_mgr import FAULT_KEY, ResilientEnv
-from envpool_mgr._for_adapters import FAULT_KINDS
+from envpool_mgr._for_adapters import FAULT_KINDS, require_private
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY, GuardedMultiAgentEnv
 
@@ -25,6 +25,7 @@ _KEY = "envpool"
 class FaultCallback(RLlibCallback):
     """Removes each fault's invented step on the runner, ahead of learner and replay buffer.
 
+    It also keeps the episodes that faults have cut out of RLlib's own returns and lengths.
     `configure` adds it. It also works alone, on any `ResilientEnv`: list it before callbacks that
     read samples. It logs these under `result["env_runners"]["envpool"]`:
 
@@ -62,7 +63,10 @@ class FaultCallback(RLlibCallback):
         metrics_logger.log_value((_KEY, "episode_return_mean"), total, window=max(1, window))
         metrics_logger.log_value((_KEY, "episode_len_mean"), length, window=max(1, window))
 
-    def on_sample_end(self, *, samples: Any, metrics_logger: Any = None, **kwargs: Any) -> None:
+    def on_sample_end(
+        self, *, samples: Any, env_runner: Any = None, metrics_logger: Any = None, **kwargs: Any
+    ) -> None:
+        _leave_out_of_metrics(env_runner, {chunk.id_ for chunk in samples if _was_cut(chunk)})
         kinds = [kind for chunk in samples if (kind := _fault_of(chunk))]
         metrics_logger.log_value((_KEY, "faults"), len(kinds), reduce="sum")
         metrics_logger.log_value((_KEY, "faults_lifetime"), len(kinds), reduce="lifetime_sum")
@@ -76,6 +80,15 @@ class FaultCallback(RLlibCallback):
             for chunk in samples
             if not (_was_cut(chunk) and len(chunk) == 1)
         ]
+
+
+def _leave_out_of_metrics(runner: Any, ids: set[str]) -> None:
+    """RLlib takes `episode_return_mean` and its siblings from these, when it is next asked."""
+    require_private(runner, "_ongoing_episodes_for_metrics", "ray")
+    done = runner._done_episodes_for_metrics
+    done[:] = [episode for episode in done if episode.id_ not in ids]
+    for each in ids:
+        runner._ongoing_episodes_for_metrics.pop(each, None)
 
 
 def _fault_info(chunk: Any) -> Mapping[str, Any]:

@@ -12,6 +12,8 @@ from envpool_mgr import ConfigError
 from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr.extend import EnvPlan
 from envpool_mgr_adapters.rllib import _registry
+from envpool_mgr_adapters.rllib._aliases import aliases_of
+from envpool_mgr_adapters.rllib._creator import Creator
 from envpool_mgr_adapters.rllib._runner import GuardedMultiAgentRunner, GuardedRunner, with_callback
 from envpool_mgr_adapters.rllib._size import check_size
 
@@ -27,7 +29,7 @@ _LEAST_ENVS = 8
 def configure(config: Config, factory: Factory, **options: Unpack[EnvOptions]) -> Config:
     """Makes `config` train on `ResilientEnv(factory, **options)`, and returns it.
 
-    A factory with a parameter named `env_config` or `config` is given the config's `env_config`.
+    A factory with an argument gets RLlib's `EnvContext` there, after the `Endpoint` of any pool.
     Set the config's runners, evaluation and agents first.
 
     It registers the env, adds `FaultCallback` before the config's own callbacks, makes the env's
@@ -38,10 +40,11 @@ def configure(config: Config, factory: Factory, **options: Unpack[EnvOptions]) -
         raise ConfigError(f"config must be an AlgorithmConfig, as PPOConfig() is; got {config!r}.")
     if not config.enable_env_runner_and_connector_v2:
         raise ConfigError("config must be on RLlib's new API stack.")
-    creator = _registry.Creator(factory, options, multi_agent=config.is_multi_agent)
+    factory = _registry.registered_factory(factory)
+    creator = Creator(factory, options, multi_agent=config.is_multi_agent)
     plan, runner = creator.plan, _guarded(config)
     check_size(config, plan.pool)
-    _registry.register(config, creator)
+    _registry.register(config, creator, aliases_of(factory, options, plan))
     config.callbacks(with_callback(config.callbacks_class))
     config.env_runners(env_runner_cls=runner)
 

@@ -14,6 +14,10 @@ PENALISED_KEY = "envpool_penalised"
 
 
 class GuardedMultiAgentEnv(MultiAgentEnv):
+    """An attribute that RLlib's class does not have is the inner env's, to read, set or call."""
+
+    _is_built = False
+
     def __init__(self, plan: EnvPlan) -> None:
         self._guard = GuardedAgents(plan)
         env: Any = self._guard.env
@@ -25,6 +29,18 @@ class GuardedMultiAgentEnv(MultiAgentEnv):
         self.metadata, self.render_mode = env.metadata, env.render_mode
         self.take_charge_of_faults = env.take_charge_of_faults
         super().__init__()  # type: ignore[no-untyped-call]
+        self._is_built = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not self._is_built:
+            raise AttributeError(name)
+        return self._guard.env.get_wrapper_attr(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._is_built or name in vars(self) or hasattr(MultiAgentEnv, name):
+            super().__setattr__(name, value)
+        else:
+            self._guard.env.set_wrapper_attr(name, value)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self._guard.reset(seed, options)

@@ -13,10 +13,14 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
+from ray.rllib.utils.metrics import NUM_EPISODES, NUM_EPISODES_LIFETIME
 
+from envpool_mgr import FaultBudgetExceeded
+from envpool_mgr._for_adapters import require_private
 from envpool_mgr.extend import dump_error, load_error
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._callback import FaultCallback
@@ -26,6 +30,9 @@ if TYPE_CHECKING:
     _Base = SingleAgentEnvRunner
 else:
     _Base = object
+
+# For an env that has no fault budget of its own.
+_MOST_FRUITLESS_ROUNDS = 50
 
 
 def with_callback(callbacks: Any) -> list[Any]:
@@ -91,7 +98,7 @@ class _Guard(_Base):
     def sample(self, **kwargs: Any) -> Any:
         self._raise_env_error()
         try:
-            return super().sample(**kwargs)
+            return self._sample_whole_episodes(**kwargs)
         except Exception:
             if self._env_error is None:
                 raise
@@ -112,6 +119,31 @@ class _Guard(_Base):
         # APPO and IMPALA call this by name, and not through `apply`.
         unguarded = super().sample_get_state_and_metrics
         return self.apply(lambda runner: unguarded())
+
+    def _sample_whole_episodes(self, *, num_episodes: Any = None, **kwargs: Any) -> Any:
+        """An episode that a fault has cut counts neither towards `num_episodes` nor in results."""
+        for name in ("_done_episodes_for_metrics", "_needs_initial_reset"):
+            require_private(self, name, "ray")
+        samples, fruitless = [], 0
+        while fruitless < _MOST_FRUITLESS_ROUNDS:
+            # The callback takes the cut ones out of the first of these.
+            whole, ended = len(self._done_episodes_for_metrics), self._episodes_ended()
+            samples += super().sample(num_episodes=num_episodes, **kwargs)
+            whole = len(self._done_episodes_for_metrics) - whole
+            if cut := self._episodes_ended() - ended - whole:
+                self.metrics.log_value(NUM_EPISODES, -cut, reduce="sum")
+                self.metrics.log_value(NUM_EPISODES_LIFETIME, -cut, reduce="lifetime_sum")
+            if num_episodes is None or (num_episodes := num_episodes - whole) <= 0 or not cut:
+                return samples
+            fruitless = 0 if whole else fruitless + 1
+            self._needs_initial_reset = False  # or the seed would bring the first episodes again
+        self._env_error = FaultBudgetExceeded(
+            f"Faults cut every episode in {_MOST_FRUITLESS_ROUNDS} rounds of an evaluation."
+        )
+        raise self._env_error
+
+    def _episodes_ended(self) -> int:
+        return int(np.nan_to_num(self.metrics.peek(NUM_EPISODES, default=0)))  # NaN for none
 
     def _raise_env_error(self) -> None:
         if self._env_error is not None:
