@@ -20,7 +20,7 @@ def costly(*values):
     ("package", "name"),
     [
         ("gymnasium", "Blackjack-v1"),
-        ("minigrid", "minigrid:MiniGrid-DoorKey-5x5-v0"),
+        costly("minigrid", "minigrid:MiniGrid-DoorKey-5x5-v0"),
         costly("gymnasium", "Acrobot-v1"),
         costly("gymnasium", "MountainCarContinuous-v0"),
         costly("highway_env", "highway_env:highway-fast-v0"),
@@ -92,7 +92,7 @@ def write_by_name(env, gravity):
     env.set_wrapper_attr("g", gravity)
 
 
-@pytest.mark.parametrize("write", [write_by_name, write_to_unwrapped])
+@pytest.mark.parametrize("write", [costly(write_by_name), write_to_unwrapped])
 def test_a_curriculum(tmp_path, write):
     def script(run):
         witness = run.witness
@@ -137,6 +137,7 @@ def test_domain_randomisation_inside_mujocos_model(tmp_path):
     twins(script, tmp_path, kills=(7,))
 
 
+@pytest.mark.long
 def test_tuning_builds_and_closes_an_env_for_each_trial(tmp_path):
     def script(run):
         witness = run.witness

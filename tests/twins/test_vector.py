@@ -28,6 +28,7 @@ def roll_out(run, envs, steps=60):
             run.episode(info["episode"]["r"][index], info["episode"]["l"][index])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_a_monitor_in_each_env(tmp_path, mode):
     def script(run):

@@ -9,7 +9,9 @@ from tests.twins.harness import twins
 from tests.twins.loops import evaluate, is_whole, steps_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-places = pytest.mark.parametrize("place", ["inside", "around"])
+places = pytest.mark.parametrize(
+    "place", [pytest.param("inside", marks=pytest.mark.long), "around"]
+)
 
 
 def wrapped(run, place, wrap, name, **arguments):
