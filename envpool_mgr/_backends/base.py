@@ -68,6 +68,8 @@ class Backend(abc.ABC):
     fault_on: FaultRule = ()
     # Better defaults for the time-outs, `max_starting` and the `recycle_*` limits, by name.
     defaults: Mapping[str, Any] = MappingProxyType({})
+    # A slot's next instance can start while the last one still runs, since they share nothing.
+    _may_overlap: bool = False
 
     @abc.abstractmethod
     def start(self, launch: Launch) -> Instance:

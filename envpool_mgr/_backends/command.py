@@ -68,6 +68,8 @@ class Command(Backend):
         stop_seconds: The time for each run of `stop`.
     """
 
+    _may_overlap = True
+
     def __init__(
         self,
         argv: str | Sequence[Word],
@@ -118,6 +120,8 @@ class Command(Backend):
         if self._gpus and not any("{gpu}" in text for text in (*self._argv, *self._env.values())):
             self._env.setdefault(devices.VARIABLE, "{gpu}")
         self._env.setdefault("TMPDIR", "{tmp}")
+        has_own = any("{slot}" in text for text in (*self._argv, *self._env.values(), *self._stop))
+        self._may_overlap &= not (has_own or self._gpus or self._first_port)
 
     def start(self, launch: Launch) -> Instance:
         if self._first_port is None:

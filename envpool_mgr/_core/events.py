@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 # How a lease ended: with nothing learned, with success, in doubt, in doubt because a call had no
-# answer in time, or surely bad.
-Outcome = Literal["unused", "worked", "suspect", "unanswered", "broken"]
+# answer in time, surely bad, or with success on an instance that would not survive its next use.
+Outcome = Literal["unused", "worked", "suspect", "unanswered", "broken", "worn"]
 # What an instance did with a request that its peers answered: it said "not now"; it failed it; it
 # has failed many; or it failed an update, and so must not serve.
 Charge = Literal["busy", "wrong", "outlier", "stale"]

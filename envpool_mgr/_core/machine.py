@@ -213,8 +213,11 @@ class Machine:
         if event.outcome in ("suspect", "unanswered", "broken"):
             self._blame.faulted(slot, event)
             return
-        if event.outcome == "worked":
+        if event.outcome in ("worked", "worn"):
             self._count_episode(slot, worked=True)
+            if event.outcome == "worn" and self.rules.capacity == 1:
+                self._lifecycle.restart(slot, "recycled", "would not survive another reset")
+                return
             if self.rules.single_use:
                 self._lifecycle.restart(slot, "used", "served its one client")
                 return

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from envpool_mgr._env.hangs import Hangs
 from envpool_mgr._observe.counts import Counts
+
+Learning = Literal["never", "after a hang", "always"]
 
 _MARGIN = 3.0
 # The first watch of a late env on a pool. Each that ends with no answer makes the next longer.
@@ -27,9 +30,13 @@ class _Fading(NamedTuple):
 class Pace:
     """Of one kind of call, for all envs of one factory in a process. Any thread may use it."""
 
-    def __init__(self, kind: str, most: float, *, is_learned: bool) -> None:
+    def __init__(self, kind: str, most: float, learning: Learning) -> None:
         least, self._samples = _KINDS[kind]
-        self._least, self.most = least if is_learned else most, most
+        self._least, self.most, self.learning = (
+            most if learning == "never" else least,
+            most,
+            learning,
+        )
         self._slowest = _Fading(0.0, 0.0, _SLOWEST_HALF_LIFE)
         # How long an honest pause might be, for all that the watches so far have shown.
         self._doubt = _Fading(0.0, 0.0, _DOUBT_HALF_LIFE)
@@ -49,8 +56,7 @@ class Pace:
     def watch_seconds(self, now: float) -> float:
         return WATCH_SECONDS + self._doubt.at(now)
 
-    def answered_late(self, seconds: float, now: float) -> None:
-        self.took(seconds, now)
+    def answered_late(self) -> None:
         self._doubt = self._doubt._replace(seconds=0.0)
 
     def stayed_silent(self, now: float, *, was_cut_short: bool) -> None:
@@ -84,6 +90,18 @@ class Timing:
         seen = self._counts.steps if kind == "step" else self._seen[kind] * (not self._cut_early)
         return Deadline(now, self._paces[kind].deadline(now, seen), kind)
 
+    def settled(self, deadline: Deadline, hangs: Hangs) -> Deadline:
+        """A learned deadline in the light of all that is known of hangs. It may be longer."""
+        if (kind := deadline.kind) is None:
+            return deadline
+        pace, least = self._paces[kind], _MARGIN * hangs.honest_pause * (kind == "step")
+        is_learned = pace.learning == "always" or hangs.are_proved
+        seconds = min(max(deadline.seconds, least), pace.most) if is_learned else pace.most
+        return deadline._replace(seconds=seconds)
+
+    def is_early(self, deadline: Deadline) -> bool:
+        return deadline.kind is not None and deadline.seconds < self._paces[deadline.kind].most
+
     def set_learning(self, is_learning: bool) -> None:
         """An answer that has lain waiting for the caller says nothing of its env's pace."""
         self._is_learning = is_learning
@@ -98,7 +116,6 @@ class Timing:
 
     def missed(self, deadline: Deadline) -> bool:
         """Returns whether it was a learned one, so that the env may only be slow."""
-        is_hasty = deadline.kind is not None and deadline.seconds < self._paces[deadline.kind].most
-        if is_hasty and deadline.kind != "step":
+        if (is_hasty := self.is_early(deadline)) and deadline.kind != "step":
             self._cut_early = deadline.kind
         return is_hasty

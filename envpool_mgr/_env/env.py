@@ -51,7 +51,8 @@ class ResilientEnv(gym.Env[Any, Any]):
     Args:
         factory: Builds the env: a Gymnasium id, or a callable. With a pool it gets an `Endpoint`.
         pool: Where to lease a server, from the first `reset` until `close`.
-        step_timeout: Time for one step. Default 30. `"auto"` learns it from the steps so far.
+        step_timeout: Time for one step. By default 30, and once a call has hung it is learned from
+            the steps so far. `"auto"` learns it from the start.
         max_step_timeout: With `"auto"`, the most that a step gets. Default 30.
         reset_timeout: Time for one reset, and for building the env. Default 180. It is learned too,
             up to that, if it is `"auto"`, or if it is not given and `step_timeout` is learned.
@@ -72,9 +73,9 @@ class ResilientEnv(gym.Env[Any, Any]):
             one, or to None, which leaves it truncated.
         isolation: `"process"` runs the env in a process of its own. `"none"` runs it here, where
             only a client's own time-outs can end a call.
-        fault_budget: The share of the last `fault_window` episodes that may fault. Default 0.5;
+        fault_budget: The share of the last `fault_window` episodes that may be cut. Default 0.95;
             None for no limit.
-        fault_window: See `fault_budget`. Default 20.
+        fault_window: See `fault_budget`. Default 50, or 20 if you give a budget.
         recycle_episodes: Replace the env's process, between episodes, after about so many.
         recycle_age: Likewise, after about this long.
         recycle_memory: Likewise, once its process tree holds so many bytes.

@@ -1,4 +1,4 @@
-"""What a wrapper keeps from one episode to the next: their count, budgets and seeds."""
+"""What a wrapper keeps from one episode to the next: their count, budget and seeds."""
 
 from __future__ import annotations
 
@@ -32,21 +32,15 @@ class Episodes:
         self.number = self._steps_before = 0
         self.recording: Recording | None = None
         self.cut_by: tuple[Fault, Any, Any] | None = None
-        self._has_faulted, self._earlier_info = False, dict[str, Any]()
-        self._budget = FaultBudget("episodes", plan.fault_budget, plan.fault_window)
-        self._reset_budget = FaultBudget("resets", plan.fault_budget, plan.fault_window)
+        self._is_cut, self._earlier_info = False, dict[str, Any]()
+        self._budget = FaultBudget(plan.fault_budget, plan.fault_window)
 
     @property
     def steps(self) -> int:
         """How many of the latest one have succeeded."""
         return self._counts.steps - self._steps_before
 
-    @property
-    def is_over_budget(self) -> bool:
-        return self._budget.is_used_up
-
-    def begin(self, recording: Recording, *, after_fault: bool) -> None:
-        self._reset_budget.record(faulted=after_fault)
+    def begin(self, recording: Recording) -> None:
         self.number, self.recording = self.number + 1, recording
 
     def cut(self, fault: Fault, observation: Any, info: Any) -> None:
@@ -55,8 +49,7 @@ class Episodes:
             {**(self._earlier_info if not self.steps else {}), **info} if type(info) is dict else {}
         )
         self._earlier_info = info = {key: info[key] for key in info if key not in _OF_ENDINGS}
-        self._budget.record(faulted=True)
-        self._has_faulted, self.cut_by = True, (fault, observation, copy_of(info))
+        self._is_cut, self.cut_by = True, (fault, observation, copy_of(info))
 
     def take_cut(self) -> tuple[Fault, Any, Any] | None:
         cut_by, self.cut_by = self.cut_by, None
@@ -65,6 +58,7 @@ class Episodes:
     def learn_outcome(self, fault: Fault) -> None:
         """After the attempt to resume the latest."""
         assert self.cut_by is not None
+        self._is_cut = not fault.resumed
         self.cut_by = None if fault.resumed else (fault, *self.cut_by[1:])
 
     def end(self, last_info: Callable[[], Any] | None) -> bool:
@@ -72,15 +66,14 @@ class Episodes:
         worked = last_info is not None and self.steps > 0
         if worked and last_info is not None and not self._earlier_info:
             self._earlier_info = info if type(info := last_info()) is dict else {}
-        if worked and not self._has_faulted:
-            self._budget.record(faulted=False)
-        self._has_faulted, self._steps_before = False, self._counts.steps
+        if worked or self._is_cut:
+            self._budget.record(is_cut=self._is_cut)
+        self._is_cut, self._steps_before = False, self._counts.steps
         self.cut_by = self.recording = None
         return worked
 
-    def check_budgets(self, last: Fault | None) -> None:
+    def check_budget(self, last: Fault | None) -> None:
         self._budget.check(self._name, last)
-        self._reset_budget.check(self._name, last)
 
 
 def derived_seed(root: int, key: tuple[int, ...]) -> int:

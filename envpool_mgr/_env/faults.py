@@ -73,11 +73,15 @@ class Symptom:
     is_misfit: bool = False
     # How the env's own process ended, or a simulator that it has started.
     exit: Exit | None = None
-    # The step has ended its episode, and no open connection shows that the server is still alive.
-    # The env holds that step back until the guard asks for it.
-    doubted_ending: Literal["hung up", "unconnected"] | None = None
+    # The step has ended its episode, and was slow, or no open connection shows that the server is
+    # still alive. The env holds that step back until the guard asks for it.
+    doubted_ending: Literal["hung up", "unconnected", "slow"] | None = None
     # It was cut by a learned deadline, and may only be slow.
     is_hasty: bool = False
+    # Whose process a signal has stopped. "env" includes the simulators that it has started.
+    stopped: Literal["env", "server"] | None = None
+    # The states of the generators that a reset draws from, as this one has found them.
+    chance: dict[Any, Any] | None = None
 
 
 @dataclass(eq=False)
@@ -96,6 +100,15 @@ class Raised(Exception):
     """Carries the user's exception out of our coroutines, which would alter a `StopIteration`."""
 
     error: BaseException
+    # What was seen, in which operation, if it is an exception of the env's own code.
+    symptom: Symptom | None = None
+    operation: str = ""
+
+    def is_like(self, other: Raised) -> bool:
+        """Whether both are of one type, from one line."""
+        stacks = (each.symptom.stack if each.symptom else "" for each in (self, other))
+        ours, theirs = (stack.rpartition('  File "')[2].partition("\n")[0] for stack in stacks)
+        return type(self.error) is type(other.error) and ours == theirs
 
 
 class OutOfTime(Exception):

@@ -23,29 +23,22 @@ _jitter = random.Random()
 
 
 class FaultBudget:
-    """How many of the recent episodes, or resets, may fault."""
+    """How many of the recent episodes may be cut. A fault that was repaired costs only time."""
 
-    def __init__(self, things: str, share: float | None, window: int) -> None:
-        self._things, self._share, self._window = things, share, window
-        self._recent: deque[bool] = deque()
-        self._faulted = 0
+    def __init__(self, share: float | None, window: int) -> None:
+        self._share, self._recent, self._cut = share, deque[bool](maxlen=window), 0
 
-    def record(self, *, faulted: bool) -> None:
-        self._recent.append(faulted)
-        self._faulted += faulted
-        if len(self._recent) > self._window:
-            self._faulted -= self._recent.popleft()
-
-    @property
-    def is_used_up(self) -> bool:
-        return self._share is not None and self._faulted > self._share * self._window + 1e-9
+    def record(self, *, is_cut: bool) -> None:
+        recent = self._recent
+        self._cut += is_cut - (len(recent) == recent.maxlen and recent[0])
+        recent.append(is_cut)
 
     def check(self, name: str, last: Fault | None) -> None:
-        if self.is_used_up:
+        window = self._recent.maxlen or 0
+        if self._share is not None and self._cut > self._share * window + 1e-9:
             raise FaultBudgetExceeded(
-                f"{self._faulted} of the last {len(self._recent)} {self._things} of {name!r} "
-                f"faulted, more than fault_budget={self._share:g} of fault_window={self._window}. "
-                f"Last fault: {last}."
+                f"{self._cut} of the last {len(self._recent)} episodes of {name!r} were cut, more "
+                f"than fault_budget={self._share:g} of fault_window={window}. Last fault: {last}."
             )
 
 
@@ -109,6 +102,8 @@ class ResetInput:
         self.seed, self.options = seed, options
         self.is_users = seed is not None or bool(options)
         self.failures = self._misfits = 0
+        # In an experiment: the seed that the first try had, or else the states of its generators.
+        self.same_chance: int | dict[Any, Any] | None = None
         self._broken: set[object] = set()
         self._proof: Symptom | None = None
 
@@ -121,6 +116,9 @@ class ResetInput:
     def needs_control(self, instance: object) -> bool:
         """Whether a failure there would decide, so that a harmless reset must work there first."""
         return self._is_last(instance) or (self._misfits == 1 and bool(self.options))
+
+    def repeat(self, chance: int | dict[Any, Any] | None) -> None:
+        self.same_chance = chance
 
     def control_failed(self) -> None:
         self._broken.clear()  # so it is an outage, and the earlier failures prove nothing

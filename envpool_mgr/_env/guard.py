@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import numbers
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,8 @@ from envpool_mgr._env.resume import Request, Resumer
 from envpool_mgr._env.setup import Call, Change, attribute_change, changes_of, is_setter
 from envpool_mgr._env.standbys import Standbys, Ticket
 from envpool_mgr._env.succession import Succession
-from envpool_mgr._errors import ConfigError, InstanceLost, PoolUnavailable
+from envpool_mgr._env.wear import Wear
+from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, PoolUnavailable
 
 T = TypeVar("T")
 
@@ -50,6 +52,7 @@ class Guard:
         self.last_fault: Fault | None = None
         # An env that was reset only to answer a question, and so must not run an episode.
         self._reset_for_answer: LeasedEnv | None = None
+        self._wear = Wear()
         self._resumer = Resumer(host, self.envs, self.episodes, self._seeds)
 
     @property
@@ -66,16 +69,16 @@ class Guard:
         envs, episodes, began = self.envs, self.episodes, self._host.stopwatch()
         # Before any wait, so that the envs of a vector env draw in the order of their calls.
         ticket = self.standbys.ticket_for(seed, options) if self.standbys else None
-        worked, self.running = (
-            episodes.end(self.running.worker.last_info if self.running else None),
-            None,
-        )
+        was_running, self.running = self.running, None
+        worked = episodes.end(was_running.worker.last_info if was_running else None)
         if (env := envs.ready()) is not None:
             if env is self._reset_for_answer:
                 await envs.close()
+            elif self._wear.is_due(env.episodes):
+                await envs.close("recycled", outcome="worn" if self._wear.is_servers else None)
             elif not await env.may_go_on(worked):
                 await envs.close("recycled")
-        episodes.check_budgets(earlier := self.last_fault)
+        episodes.check_budget(self.last_fault)
         self._seeds.next_reset(seed)
         given = ResetInput(seed, options)
         settings = None if episodes.number else self._host.script_settings(seed)
@@ -94,33 +97,43 @@ class Guard:
         assert env is not None
         if self.standbys is not None:
             self.standbys.refill(envs.setup, envs.spaces.to_check, took)
+        self._wear.reset_worked(env.episodes)
         env.episode_began(self._seeds.rng)
-        episodes.begin(env.recording, after_fault=self.last_fault is not earlier)
+        episodes.begin(env.recording)
         self.running = env
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
     async def finish_step(self, borrow: bool) -> Step:
         """For a step that `running` has not given at once. It never raises for a fault."""
-        if (env := self.running) is not None:
+
+        async def step_again(fresh: LeasedEnv) -> Step:
+            fresh.begin_step(action)
+            try:
+                return await fresh.finish_step(borrow)
+            except Faulted:
+                fresh.recording.take_last_action()
+                raise
+
+        if (env := self.running) is None:
+            return self._invent_step()
+        try:
             try:
                 return await env.finish_step(borrow)
-            except Faulted as caught:
-                faulted = caught
-
-            async def step_again(env: LeasedEnv) -> Step:
-                env.begin_step(action)
-                try:
-                    return await env.finish_step(borrow)
-                except Faulted:
-                    env.recording.take_last_action()
+            except (Faulted, Raised) as caught:
+                if not (
+                    self.plan.resume and (isinstance(caught, Faulted) or self._is_testable(caught))
+                ):
                     raise
-
-            if self.plan.resume:
-                action = env.recording.take_last_action()
-                if step := await self._resume(faulted, step_again):
-                    return step
-        return self._invent_step()
+                failure, action = caught, env.recording.take_last_action()
+            if isinstance(failure, Faulted):
+                return await self._resume(failure, step_again) or self._invent_step()
+            return await self._try_step_again(failure, env, step_again)
+        except Faulted:
+            return self._invent_step()
+        except Raised:
+            env.recording.spoil("a call in it has raised")
+            raise
 
     async def ask(self, call: Call, *, repeatable: bool = True) -> Any:
         """For a call that changes nothing. Raises `InstanceLost` if it meets a fault, or two."""
@@ -170,7 +183,7 @@ class Guard:
     async def close(self, *, is_asked: bool = True) -> None:
         self.running = None
         self.episodes.take_cut()
-        warm, bug = self._host.leave_warm(), None
+        warm, bug = self._host.leave(), None
         try:
             if self.standbys is not None:
                 await self.standbys.close(self._host)
@@ -186,7 +199,7 @@ class Guard:
     def drop(self) -> None:
         """As `close`, with no clean-up and no waiting."""
         self.running = None
-        self._host.leave_warm()
+        self._host.leave()
         if self.standbys is not None:
             self.standbys.drop(self._host)
         self.envs.drop()
@@ -199,7 +212,13 @@ class Guard:
         self.running = self.running and self.envs.env
 
     def report(
-        self, env: LeasedEnv, symptom: Symptom, operation: str, *, is_kept: bool
+        self,
+        env: LeasedEnv,
+        symptom: Symptom,
+        operation: str,
+        *,
+        is_kept: bool,
+        step: int | None = None,
     ) -> tuple[str, Journal]:
         episodes, is_cut = self.episodes, self.running is env
         self.last_fault, journal = self._reporter.fault(
@@ -209,10 +228,12 @@ class Guard:
             env.recording if operation in ("step", "reset") else None,
             is_lost=is_cut and not self.plan.resume,
             episode=episodes.number,
-            step=episodes.steps,
+            step=episodes.steps if step is None else step,
             seed=env.seed,
             recent_actions=tuple(episodes.recording.recent_actions() if episodes.recording else ()),
         )
+        if operation == "reset" and not symptom.is_elsewhere:
+            self._wear.reset_failed(env.episodes, is_servers=symptom.exit is None)
         if is_cut:
             self.running = None
             episodes.cut(self.last_fault, env.worker.last_observation(), env.worker.last_info())
@@ -226,19 +247,77 @@ class Guard:
         async def attempt(until: float) -> T:
             return await request(await self.envs.open(until, has_run=self.episodes.number > 0))
 
-        return await self._retry(what, attempt)
+        try:
+            return await self._retry(what, attempt)
+        except Raised as caught:
+            is_reset = caught.operation == "reset" and self.episodes.number
+            is_build = caught.operation == "build" and self.envs.spaces.built
+            if not ((is_reset or is_build) and self._is_testable(caught)):
+                raise
+            raised, env = caught, self.envs.env
+        assert env is not None and raised.symptom is not None  # noqa: PT018
+        if is_reset and isinstance(what, ResetInput):
+            what.repeat(raised.symptom.chance if env.recording.seed is None else env.recording.seed)
+        return await self._experiment(raised, env, lambda: self._retry(what, attempt, raised))
 
-    async def _retry(self, what: object, attempt: Callable[[float], Awaitable[T]]) -> T:
+    def _is_testable(self, raised: Raised) -> bool:
+        """Whether it came from the env's own code, for which a fresh process can be had."""
+        is_envs = raised.symptom is not None and bool(raised.symptom.stack)
+        return (
+            is_envs
+            and self.plan.isolation == "process"
+            and not isinstance(raised.error, EnvPoolError)
+        )
+
+    async def _experiment(
+        self, raised: Raised, env: LeasedEnv, again: Callable[[], Awaitable[T | None]]
+    ) -> T:
+        """An exception is a fault only if the same call works in a fresh process."""
+        setup, step = self.envs.setup, self.episodes.steps
+        self.envs.set_aside()
+        try:
+            if (result := await again()) is None:
+                raise raised
+        except BaseException as error:
+            self.envs.put_back(setup)
+            raise raised if isinstance(error, Raised | PoolUnavailable) else error from None
+        assert raised.symptom is not None
+        detail = f"the env raised {raised.symptom.detail}, and a fresh one did not"
+        symptom = Symptom("crash", detail, raised.symptom.stack)
+        self.report(env, symptom, raised.operation, is_kept=True, step=step)[1]("")
+        self._reporter.warn(f"was replaced after this exception:\n{symptom.stack.rstrip()}")
+        self.envs.end_suspect()
+        return result
+
+    async def _try_step_again(self, raised: Raised, env: LeasedEnv, redo: Request[Step]) -> Step:
+        self.running = None
+        try:
+            step = await self._experiment(raised, env, lambda: self._resumer.try_again(redo))
+        except BaseException:
+            self.running = env if self.envs.env is env else None
+            if self.running is None:
+                self.envs.dismiss("worked")
+            raise
+        assert self.envs.env is not None and self.last_fault is not None  # noqa: PT018
+        self.envs.env.end_replay()
+        self.running = self.envs.env
+        self.last_fault = dataclasses.replace(self.last_fault, resumed=True, reproduced=False)
+        self._reporter.resume_ended(self.last_fault, "resumed", "")
+        return step
+
+    async def _retry(
+        self, what: object, attempt: Callable[[float], Awaitable[T]], first: Raised | None = None
+    ) -> T:
         envs, attempts, earlier = self.envs, Attempts(self._host, what), self.last_fault
         while True:
             refusal = None
             try:
                 envs.ready()
                 return await attempt(attempts.deadline)
-            except Raised:
-                # A late env that is being watched may hold a port that this one needs.
-                may_repeat = isinstance(what, ResetInput) or not envs.env or envs.env.is_over
-                if not (may_repeat and envs.end_watches()):
+            except Raised as raised:
+                # An env that is kept to be looked at may hold a port that this one needs.
+                may_repeat = isinstance(what, ResetInput) or raised.operation == "build"
+                if not may_repeat or (first and first.is_like(raised)) or not envs.end_watches():
                     raise
                 envs.dismiss("worked")
             except Faulted as faulted:
@@ -272,7 +351,11 @@ class Guard:
         # Without a seed, a replacement whose factory seeds it would play the first episodes again.
         is_replacement = not env.episodes and bool(self.episodes.number or seeds.is_given)
         seeds_all = self.plan.resume or ticket is not None
-        if seed is None and (seeds_all or has_control or is_replacement):
+        if (same := None if given.failures else given.same_chance) and isinstance(same, dict):
+            await env.call(Call("restore_chance", (same,)))
+        elif isinstance(same, int):
+            seed = same
+        elif seed is None and (seeds_all or has_control or is_replacement):
             # A seed of our own making must never end a run, so failures bring another. With
             # `resume` they must first show it to be the cause, or an outage would change the run.
             round_number = given.failures // (POISON_INSTANCES if seeds_all else 1)

@@ -13,8 +13,10 @@ import psutil
 from envpool_mgr import _clock
 from envpool_mgr._backends.keeper import TAIL_BYTES
 from envpool_mgr._backends.process import last_lines, process_tree, read_end, tree_memory
+from envpool_mgr._backends.stopped import has_stopped_process
 from envpool_mgr._env.child.files import file_time
 from envpool_mgr._env.driver import background, is_exiting
+from envpool_mgr._env.hangs import Hangs, hangs_of
 from envpool_mgr._env.inline import InlineWorker, ThreadWorker
 from envpool_mgr._env.launcher import Launcher, WarmProcesses, join_warm_processes
 from envpool_mgr._env.messages import Answer
@@ -38,6 +40,7 @@ class Host:
     # Deadlines are on our own clock. Durations in the metrics are on the system's.
     now = staticmethod(_clock.now)
     stopwatch = staticmethod(time.monotonic)
+    has_stopped_process = staticmethod(has_stopped_process)
     memory_of = staticmethod(tree_memory)
     in_background = staticmethod(background.run_soon)
     is_exiting = staticmethod(is_exiting)
@@ -50,6 +53,9 @@ class Host:
         self._warm: WarmProcesses | None = None
         self.reporter: Reporter = PoolReporter(plan, pool) if pool else SoloReporter(plan)
         self.turns = launcher.turns
+        self.hangs = hangs_of(
+            launcher.plan.recipe.key if plan.isolation == "process" else None, pool
+        )
         self._number: Number | None = Number()
         self._settings = ScriptSettings.now(self._number.value)
         background.open()
@@ -96,8 +102,10 @@ class Host:
         if self._warm is not None:
             self._warm.refill()
 
-    def leave_warm(self) -> list[Signal[None]]:
+    def leave(self) -> list[Signal[None]]:
+        """Gives up all that it shares with other wrappers. The signals tell of processes' ends."""
         warm, self._warm, self._number = self._warm, None, None
+        self.hangs = Hangs(self._pool)
         return [] if warm is None else warm.leave(id(self))
 
     async def lease(self, timeout: float) -> client.Claim | None:

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import random
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, Literal, NoReturn, Protocol, cast
 
 from numpy import ndarray
 
@@ -53,8 +53,11 @@ _MOST_SPENT_SECONDS = 0.1
 # A server may exit normally as soon as it has answered, and its client gets so long to follow.
 _LAST_ANSWER_SECONDS = 1.0
 _MEMORY_CHECK_SECONDS = 1.0
+# A scheduler stops a job one process at a time, so one look at a stopped process is not enough.
+_LOOK_SECONDS, _STOPPED_LOOKS = 0.5, 3
 _LONGEST_CLOSE_SECONDS = 3600.0
 
+Stopped = Literal["env", "server"] | None
 # Writes a fault to the journal, with the env's stack.
 Journal = Callable[[str], None]
 
@@ -89,12 +92,8 @@ class LeasedEnv:
     def __init__(
         self, host: Host, owner: Owner, worker: Worker, loaded: Answer | None, give_up_at: float
     ) -> None:
-        self._host, self._plan, self._now, self._stopwatch = (
-            host,
-            host.plan,
-            host.now,
-            host.stopwatch,
-        )
+        self._host, self._plan = host, host.plan
+        self._now, self._stopwatch = host.now, host.stopwatch
         self.state, self.worker, self.give_up_at = "loading", worker, give_up_at
         self.claim: Claim | None = None
         self.gone, self._revoked, self._unwatched = Signal[None](), Signal[str](), Signal[None]()
@@ -289,7 +288,7 @@ class LeasedEnv:
 
     # Its end
 
-    async def close(self, is_asked: bool = True) -> None:
+    async def close(self, is_asked: bool = True, outcome: Outcome | None = None) -> None:
         """Lets the env clean up if it still can, and ends it. Raises what its `close` raises."""
         error = None
         how: Ending = "kill"
@@ -304,7 +303,7 @@ class LeasedEnv:
                 error = None if is_fault else answer.error
         if not (self.is_over or self.state == "offered"):
             self._enter("ending")
-            await self._end(how)
+            await self._end(how, outcome)
         await self.wait_until_gone()
         if error is not None:
             raise Raised(error)
@@ -367,12 +366,17 @@ class LeasedEnv:
     async def _watch(self, detail: str, journal: Journal) -> None:
         pace, sent_at = self._plan.paces["step"], self._deadline.sent_at
         verdict: tuple[Ending, Outcome] = "dump", "suspect"
+        claim = self.claim
+        if claim is not None and claim.info.may_overlap:  # so its slot need not wait for us
+            claim.linger(pace.most)
+            claim.hand_back("broken", detail)
+            claim = None
         with contextlib.suppress(Exception):  # as from a late answer that cannot be unpickled
-            verdict = await watch(
-                self._host, self.worker, self.claim, pace, sent_at, self._unwatched
-            )
+            verdict = await watch(self._host, self.worker, claim, pace, sent_at, self._unwatched)
         self._enter("ending")
         await self._end(*verdict, detail, journal)
+        if self.claim is not claim and self.claim is not None:
+            self.claim.linger(0.0)
 
     async def _end(
         self,
@@ -437,7 +441,10 @@ class LeasedEnv:
         )
 
     def _show_deadline(self) -> None:
-        self._counts.step_deadline = self._owner.timing.deadline("step", self._now()).seconds
+        timing = self._owner.timing
+        self._counts.step_deadline = timing.settled(
+            timing.deadline("step", self._now()), self._host.hangs
+        ).seconds
 
     def _send(self, call: Call, limit: float | str) -> None:
         self._set_deadline(limit)
@@ -451,33 +458,65 @@ class LeasedEnv:
     def _lost(self) -> Symptom:
         return Symptom("crash", str(self._revoked.value))
 
-    def _late(self) -> Symptom:
+    def _late(self, stopped: Stopped) -> Symptom:
         is_hasty, seconds = self._owner.timing.missed(self._deadline), self._deadline.seconds
         detail = f"the learned {seconds:.3g}" if is_hasty else f"{seconds:g}"
-        return Symptom("timeout", f"no answer within {detail} s", is_hasty=is_hasty)
+        return Symptom(
+            "timeout", f"no answer within {detail} s", is_hasty=is_hasty, stopped=stopped
+        )
+
+    async def _stopped(self) -> Stopped:
+        if self._host.has_stopped_process(self.worker.pid):
+            return "env"
+        return "server" if self.claim is not None and await self.claim.is_stopped() else None
 
     async def _answer(self, borrow: bool) -> Answer:
-        worker, revoked, claim, deadline = self.worker, self._revoked, self.claim, self._deadline.at
+        worker, revoked, claim, timing = self.worker, self._revoked, self.claim, self._owner.timing
         answer, self._early = self._early, None
+        lost_at, is_settled = math.inf, not timing.is_early(self._deadline)
+        look_at, stopped, stopped_looks = self._deadline.sent_at + _LOOK_SECONDS, None, 0
         while answer is None and (answer := worker.receive(0.0, borrow)) is None:
-            if is_lost := revoked.is_set and worker.is_isolated:
+            if not worker.is_isolated:
+                await worker.wait(math.inf, revoked)
+                continue
+            if revoked.is_set:
                 grace = _LAST_ANSWER_SECONDS if claim and claim.exit_code == 0 else 0.0
-                deadline = min(deadline, self._now() + grace)
-            until = min(deadline, self.give_up_at) if worker.is_isolated else math.inf
-            if (left := until - self._now()) <= 0:
-                if until < deadline:
-                    raise OutOfTime
-                return self._lost() if is_lost else self._late()
-            await worker.wait(left, Signal() if is_lost else revoked)
+                lost_at = min(lost_at, self._now() + grace)
+            deadline, now = min(self._deadline.at, lost_at), self._now()
+            if now >= self.give_up_at < deadline:
+                raise OutOfTime
+            if now >= deadline and not (is_settled or revoked.is_set):
+                await self._host.hangs.catch_up()
+                self._deadline, is_settled = timing.settled(self._deadline, self._host.hangs), True
+            elif now >= deadline:
+                return self._lost() if revoked.is_set else self._late(stopped)
+            elif now >= look_at:
+                stopped, look_at = await self._stopped(), now + _LOOK_SECONDS
+                if (stopped_looks := stopped_looks + 1 if stopped else 0) >= _STOPPED_LOOKS:
+                    return _is_stopped(stopped)
+            else:
+                left = min(deadline, self.give_up_at, look_at) - now
+                await worker.wait(left, Signal() if revoked.is_set else revoked)
         return answer
+
+    async def _doubt(self, ending: Symptom, claim: Claim) -> Symptom | None:
+        """What has become of the server, if that explains the end of the episode."""
+        has_hung_up, is_connected = (ending.doubted_ending == how for how in ("hung up", "slow"))
+        if not is_connected and await claim.has_crashed(has_hung_up=has_hung_up):
+            return ending
+        for look in range(_STOPPED_LOOKS):
+            await self._revoked.within(_LOOK_SECONDS * bool(look), self._now)
+            if not await claim.is_stopped():
+                return ending if claim.lost and claim.exit_code != 0 else None
+        return _is_stopped("server")
 
     async def _conclude(
         self, operation: str, *, borrow: bool = False, has_input: bool = False
     ) -> tuple[Any, ...]:
         answer, claim = await self._answer(borrow), self.claim
         if isinstance(answer, Symptom) and answer.doubted_ending and claim is not None:
-            if await claim.has_crashed(has_hung_up=answer.doubted_ending == "hung up"):
-                await self._diagnose(answer, operation, has_input)
+            if (cause := await self._doubt(answer, claim)) is not None:
+                await self._diagnose(cause, operation, has_input)
             self._set_deadline(self._plan.step_timeout)
             self.worker.send(Call("confirm_ending"))  # which does not touch the server
             answer = await self._answer(borrow)
@@ -512,18 +551,25 @@ class LeasedEnv:
         if operation == "step":
             symptom = with_actions(symptom, self.recording.recent_actions())
         verdict = judge(
-            symptom, is_built=is_whole, had_bad_data=self._had_bad_data, has_input=has_input
+            symptom,
+            is_built=is_whole,
+            had_bad_data=self._had_bad_data,
+            has_input=has_input,
+            is_shared=claim is not None and claim.info.capacity > 1,
         )
         if verdict == "raise":
             assert symptom.error is not None
-            if self.episodes and operation in ("step", "call_method"):
+            if self.episodes and operation == "call_method":
                 self.recording.spoil("a call in it has raised")
             self._enter("ready" if is_whole else "ending")
             if not is_whole:
                 await self._end("kill", "suspect" if self._is_built else None, symptom.detail)
-            raise Raised(symptom.error)
+            raise Raised(symptom.error, symptom, operation)
 
         detail, journal = self._owner.report(self, symptom, operation, is_kept=verdict == "keep")
+        has_had_all = self._now() - self._deadline.sent_at >= 0.95 * self._deadline.seconds
+        if symptom.kind == "timeout" and has_had_all and not (symptom.is_hasty or symptom.stopped):
+            self._host.hangs.note(are_proved=self._plan.paces["step"].learning != "never")
         if verdict == "keep":
             self._had_bad_data |= symptom.kind == "bad_data"
             journal("")
@@ -532,10 +578,13 @@ class LeasedEnv:
             self._enter("watched")
             self._host.in_background(self._watch(detail, journal))
         else:
-            # The next try gets all of its time, which it must not spend on the same hung server.
-            is_hung = symptom.is_hasty and claim is not None and claim.info.capacity == 1
-            outcome: Outcome = "broken" if verdict == "restart" or is_hung else "suspect"
+            outcome: Outcome = "broken" if verdict == "restart" else "suspect"
             how: Ending = "kill" if self.worker.is_idle else "dump"
             # In the background, so that the step returns at its deadline.
             self._end_later(how, "worked" if symptom.is_elsewhere else outcome, detail, journal)
         raise Faulted(symptom, claim, fails_probe)
+
+
+def _is_stopped(whose: Stopped) -> Symptom:
+    what = "its server" if whose == "server" else "the env's process, or one that it has started"
+    return Symptom("timeout", f"a signal has stopped {what}", stopped=whose)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -43,7 +44,7 @@ class Resumer:
         outcome: ResumeOutcome = "failed"
         why, until = "it was interrupted", now() + limit
         try:
-            answer = await self._replay(fault, faulted, redo, until)
+            answer = await self._replay(fault, faulted.symptom.is_elsewhere, redo, until)
             outcome = "resumed"
             return answer
         except Raised:  # that is what the call really does
@@ -68,18 +69,28 @@ class Resumer:
             ended(fault)
         return None
 
-    async def _replay(self, first: Fault, faulted: Faulted, redo: Request[T], until: float) -> T:
-        envs, recording, is_elsewhere = self._envs, self._recording(), faulted.symptom.is_elsewhere
-        for _ in range(_MOST_REPLAYS):
-            envs.dismiss("worked" if faulted.symptom.is_elsewhere else "suspect", str(first))
+    async def try_again(self, redo: Request[T]) -> T | None:
+        """For a call that has raised. None if the episode cannot be brought that far again."""
+        until = self._host.now() + self._host.plan.resume_timeout
+        with contextlib.suppress(_NotResumed, OutOfTime, PoolUnavailable):
+            return await self._replay(None, False, redo, until)
+        return None
+
+    async def _replay(
+        self, first: Fault | None, is_elsewhere: bool, redo: Request[T], until: float
+    ) -> T:
+        envs, recording, was_elsewhere = self._envs, self._recording(), is_elsewhere
+        for attempt in range(1, _MOST_REPLAYS + 1):
+            envs.dismiss("worked" if was_elsewhere else "suspect", str(first or ""))
             try:
                 env = await envs.open(until, has_run=True, along=recording)
             except Faulted as again:
-                faulted = again
+                was_elsewhere = again.symptom.is_elsewhere
                 envs.end_watches()
                 continue
             except Raised as raised:
-                if envs.end_watches():  # a late env may hold a port that this one needs
+                # A late env, or another job, may have held a port that this one needs.
+                if envs.end_watches() or attempt == 1:
                     continue
                 why = f"a new env raised {describe_error(raised.error)}"
                 raise _NotResumed("failed", why) from None
@@ -90,11 +101,14 @@ class Resumer:
             try:
                 return await redo(env)
             except Faulted as again:
-                faulted, claim = again, again.claim
-            if is_elsewhere or faulted.symptom.is_elsewhere:
+                was_elsewhere, claim = again.symptom.is_elsewhere, again.claim
+            if is_elsewhere or was_elsewhere:
                 raise _NotResumed("failed", "a service that it needs is out")
             # The same server may only have passed its probe. The pool restarts it this time.
-            if not claim or (claim.slot, claim.generation) != (first.slot, first.generation):
+            if not (claim and first) or (claim.slot, claim.generation) != (
+                first.slot,
+                first.generation,
+            ):
                 raise _NotResumed("reproduced", "it has failed there again")
         raise _NotResumed("failed", f"{_MOST_REPLAYS} replays have met faults")
 
@@ -103,8 +117,6 @@ class Resumer:
         assert recording is not None
         if self._differences >= _MOST_DIFFERENCES:
             raise _NotResumed("skipped", "the env does not replay")
-        if self._episodes.is_over_budget:
-            raise _NotResumed("skipped", "the fault budget is used up")
         if recording.gap:
             raise _NotResumed("skipped", recording.gap)
         return recording

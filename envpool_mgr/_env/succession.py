@@ -33,6 +33,8 @@ class Succession:
         """`numbers` are shared with standbys. In a forked child, `parents` is the wrapper's own."""
         self._host, self._owner, self._numbers = host, owner, numbers
         self.env: LeasedEnv | None = None
+        # One that has raised, while a fresh one shows whether that was its own failure.
+        self._suspect: LeasedEnv | None = None
         self._earlier: list[LeasedEnv] = []
         self.spaces: Spaces = parents.spaces if parents else Spaces(host.plan)
         self._setup: Setup = parents.setup if parents else Setup()
@@ -125,29 +127,58 @@ class Succession:
         self._uncarried = env.worker.news.get("uncarried", self._uncarried)
         self._host.reporter.env_ended(reason)
 
+    def set_aside(self) -> None:
+        """Makes room for a fresh env. The present one stays whole, unless it is in the way."""
+        self.settle()
+        if (env := self.env) is not None:
+            self._setup, self._suspect, self.env = self.setup, env, None
+            self._count += 1
+            env.offer()
+
+    def put_back(self, setup: Setup) -> bool:
+        """Goes on with the env that was set aside, and with that setup, if it is still there."""
+        suspect, self._suspect = self._suspect, None
+        if suspect is None or not suspect.withdraw_offer():
+            return False
+        self.dismiss("worked", reason=None)
+        self._setup, self.env = setup, suspect
+        self._host.reporter.env_began(suspect.worker.pid)
+        return True
+
+    def end_suspect(self) -> bool:
+        suspect, self._suspect = self._suspect, None
+        if suspect is not None:
+            suspect.dismiss("suspect", "its env has raised")
+            self._earlier.append(suspect)
+        return suspect is not None
+
     def end_watches(self) -> bool:
-        """Has the late envs end before the next is built. Returns whether there were any."""
+        """Has all envs that are only kept to be looked at end. Returns whether there were any."""
         watched = [each for each in self._earlier if each.is_watched]
         for env in watched:
             env.stop_watching()
-        return bool(watched)
+        return self.end_suspect() or bool(watched)
 
-    async def close(self, reason: Reason | None = None, *, is_asked: bool = True) -> None:
+    async def close(
+        self, reason: Reason | None = None, *, is_asked: bool = True, outcome: Outcome | None = None
+    ) -> None:
         """Ends the present env, and waits for all. Raises what the env's own `close` raises."""
         self.end_watches()
         try:
             if self.env is not None:
-                await self.env.close(is_asked)
+                await self.env.close(is_asked, outcome)
             for env in self._earlier:
                 await env.wait_until_gone()
         finally:
             self.drop(reason)
 
-    def dismiss(self, outcome: Outcome, detail: str = "") -> None:
+    def dismiss(
+        self, outcome: Outcome, detail: str = "", reason: Reason | None = "faulted"
+    ) -> None:
         """Has the present env close in the background."""
         self.settle()
         if (env := self.env) is not None:
-            self.retire("faulted")
+            self.retire(reason)
             env.dismiss(outcome, detail)
 
     def drop(self, reason: Reason | None = None) -> None:

@@ -42,13 +42,16 @@ def with_actions(symptom: Symptom, actions: Sequence[Any]) -> Symptom:
     return symptom
 
 
-def judge(symptom: Symptom, *, is_built: bool, had_bad_data: bool, has_input: bool) -> Verdict:
+def judge(
+    symptom: Symptom, *, is_built: bool, had_bad_data: bool, has_input: bool, is_shared: bool
+) -> Verdict:
     """Decides about an env.
 
     Args:
         is_built: The factory has returned, so there is an env to keep.
         had_bad_data: It has given bad data since its last episode that worked.
         has_input: The call was a reset with a seed or options from the user.
+        is_shared: To restart its server would cost other envs their episodes.
     """
     if symptom.kind is None:
         return "raise"
@@ -56,9 +59,10 @@ def judge(symptom: Symptom, *, is_built: bool, had_bad_data: bool, has_input: bo
         return "keep" if is_built else "replace"
     if symptom.kind == "bad_data":
         return "keep" if is_built and not had_bad_data else "restart"
-    if symptom.kind == "timeout" and has_input and not symptom.is_hasty:
-        # Otherwise the next attempt could wait as long on the same server, and prove nothing.
-        return "restart"
+    if symptom.kind == "timeout" and symptom.stopped != "env":
+        # Its probe may well pass, and then its next holder would wait as long.
+        is_proved = symptom.stopped == "server" or (has_input and not symptom.is_hasty)
+        return "restart" if is_proved or not is_shared else "replace"
     return "replace"
 
 

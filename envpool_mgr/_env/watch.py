@@ -18,7 +18,7 @@ _LOOK_SECONDS = 0.02
 async def watch(
     host: Host, worker: Worker, claim: Claim | None, pace: Pace, sent_at: float, stop: Signal[None]
 ) -> tuple[Ending, Outcome]:
-    """How to end the env, and what to tell its pool. Meanwhile its lease is on offer."""
+    """How to end the env, and what to tell its pool. Meanwhile any lease is on offer."""
     now, began, until = host.now, host.now(), sent_at + pace.most
     if claim is not None:  # a server that is watched is no spare, so this is brief
         until = min(until, began + pace.watch_seconds(began))
@@ -30,7 +30,8 @@ async def watch(
         if (answer := worker.receive()) is not None:
             if isinstance(answer, Symptom) and not answer.doubted_ending:
                 return "dump", "suspect"
-            pace.answered_late(now() - sent_at, now())
+            pace.answered_late()
+            host.hangs.note(honest_pause=now() - sent_at)
             return "close", "worked"
         if now() >= until:
             verdict = "hung"
@@ -38,7 +39,9 @@ async def watch(
             verdict = "unknown" if now() - began < WATCH_SECONDS else "hung"
         else:
             await stop.within(_LOOK_SECONDS, now)
-    pace.stayed_silent(now(), was_cut_short=verdict == "unknown")
+    host.hangs.note(are_proved=now() >= sent_at + pace.most)
+    if claim is not None:
+        pace.stayed_silent(now(), was_cut_short=verdict == "unknown")
     # Its probe may well pass, and then its next holder would hang too.
     has_hung = now() - sent_at >= WATCH_SECONDS or verdict == "hung"
     return "dump", "broken" if has_hung and claim and claim.info.capacity == 1 else "suspect"

@@ -10,7 +10,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from envpool_mgr import _clock
 from envpool_mgr._backends.endpoint import Endpoint
@@ -32,6 +32,8 @@ T = TypeVar("T")
 # The pool times a request out itself, and explains why. This is for a pool that says nothing.
 _SLACK_SECONDS = 10.0
 _BRIEF_SECONDS = 2.0
+# For a question that is asked while a deadline runs.
+_GLANCE_SECONDS = 0.25
 _RETRY_SECONDS = 0.1
 # A client sees its connection break a moment before the pool sees the server exit.
 _EXIT_NOTICE_SECONDS = 0.05
@@ -121,6 +123,17 @@ class Claim:
         if timeout is None:
             timeout = 2 * self.info.timeouts["probe_timeout"] + _SLACK_SECONDS
         return bool(await self._probe(timeout))
+
+    async def is_stopped(self) -> bool:
+        """Whether a signal is known to have stopped a process of the server."""
+        message = messages.IsStopped(self._link.next_number(), self._number)
+        with contextlib.suppress(PoolUnavailable):
+            return bool((await _ask(self._link, message, _GLANCE_SECONDS)).value)
+        return False
+
+    def linger(self, seconds: float) -> None:
+        """Has the server run on for so long once it is given up, beside its slot's next."""
+        self._link.tell(messages.Linger(0, self.slot, self.generation, seconds))
 
     async def renew(self, worked: bool, step_seconds: float | None = None) -> bool:
         """Between episodes: tells the pool how the last one went, and asks whether to go on."""
@@ -224,6 +237,14 @@ async def recall(info: PoolInfo, key: str) -> bytes | None:
         return value
 
     return await _patiently(info, info.timeouts["acquire_timeout"], attempt)
+
+
+async def recall_briefly(info: PoolInfo, key: str) -> bytes | None:
+    with contextlib.suppress(PoolUnavailable):
+        link = link_to(info)
+        reply = await _ask(link, messages.Recall(link.next_number(), key), _GLANCE_SECONDS)
+        return cast("bytes | None", reply.value)
+    return None
 
 
 def remember(info: PoolInfo, key: str, value: bytes) -> None:

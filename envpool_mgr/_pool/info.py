@@ -29,6 +29,8 @@ class PoolInfo:
     # unless a file beside it says that the pool is closed.
     node: str | None = None
     times_steps: bool = False
+    # A server that is given up can be left running for a while, beside its slot's next.
+    may_overlap: bool = False
     # Its servers come and go, so `size` is only how it began.
     is_elastic: bool = False
     is_log_dir_temporary: bool = False

@@ -14,7 +14,8 @@ from envpool_mgr._backends.attached import Attached
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
-from envpool_mgr._backends.process import Exit, is_frozen
+from envpool_mgr._backends.process import Exit
+from envpool_mgr._backends.stopped import has_stopped_process
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._errors import ConfigError, describe_error, printable
@@ -24,6 +25,7 @@ from envpool_mgr._observe.log_dir import LogDir
 _MAX_STUCK_CALLS = 8
 _MAX_STUCK_CALLS_IN_ALL = 1000
 _START_WAIT_SECONDS = 10.0
+_LONGEST_LINGER_SECONDS = 600.0
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Life:
     # Of an attached server that has been let in.
     destinations: set[Destination] = field(default_factory=set)
     stopped: bool = False
+    lingers_for: float = 0.0
+    is_dismissed: threading.Event = field(default_factory=threading.Event)
     room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MAX_STUCK_CALLS))
 
 
@@ -65,6 +69,7 @@ class Instances:
         self.stop_timeout = stop_timeout
         self._folder, self._endpoints = folder, endpoints
         self.lives: dict[int, Life] = {}
+        self._lingering: dict[int, Life] = {}
         self._room = threading.Semaphore(_MAX_STUCK_CALLS_IN_ALL)
         self._admitting = threading.Lock()
 
@@ -99,9 +104,18 @@ class Instances:
         in_thread(lambda: self._probe(life), lambda error: report(error is None))
 
     def is_frozen(self, slot: int) -> bool:
-        """Whether its process is known to be stopped, and so is not merely busy."""
+        """Whether a process of it is known to be stopped, so that it is not merely busy."""
         instance = self.lives[slot].instance
-        return bool(instance and instance.pid and not instance.node and is_frozen(instance.pid))
+        pid = instance.pid if instance and not instance.node else None
+        return bool(pid and has_stopped_process(pid))
+
+    def linger(self, slot: int, generation: int, seconds: float) -> None:
+        """Puts off the end of that instance, so that its holder can see if it still answers."""
+        for life in (self.lives.get(slot), self._lingering.get(slot)):
+            if life is not None and life.generation == generation:
+                life.lingers_for = min(seconds, _LONGEST_LINGER_SECONDS)
+                if not seconds:
+                    life.is_dismissed.set()
 
     def measure(self) -> None:
         """Posts the memory of every instance. It blocks."""
@@ -112,7 +126,8 @@ class Instances:
 
     def stop_leftovers(self) -> None:
         """Stops whatever still runs when the runtime ends without having done so. It blocks."""
-        for life in self.lives.values():
+        for life in [*self.lives.values(), *self._lingering.values()]:
+            life.is_dismissed.set()
             if life.start_returned.is_set():
                 with contextlib.suppress(TimeoutError):  # its keeper goes on trying
                     self._stop(life, 0.0)
@@ -128,7 +143,22 @@ class Instances:
             case commands.Stop():
                 self._stop(life, self.stop_timeout)
             case commands.Kill():
-                self._stop(life, 0.0)
+                self._kill(work.slot, life)
+
+    def _kill(self, slot: int, life: Life) -> None:
+        """One that still lingers there ends first: it may be what the slot's last has failed on."""
+        if (earlier := self._lingering.get(slot)) is not None:
+            earlier.is_dismissed.set()
+            self._stop(earlier, 0.0)
+        if not life.lingers_for:
+            return self._stop(life, 0.0)
+        self._lingering[slot] = life
+
+        def end() -> None:
+            life.is_dismissed.wait(life.lingers_for)
+            self._stop(life, 0.0)
+
+        return in_thread(end, lambda error: None)
 
     def _start(self, slot: int, life: Life) -> None:
         def on_exit(ending: Exit) -> None:

@@ -83,6 +83,20 @@ class Check(Message):
     lease: int
 
 
+class IsStopped(Message):
+    """Whether a signal has stopped a process of the lease's server."""
+
+    lease: int
+
+
+class Linger(Message):
+    """Once it is given up, that instance runs on for so long, beside its slot's next. 0 ends it."""
+
+    slot: int
+    generation: int
+    seconds: float
+
+
 class GetStatus(Message):
     history: bool = False
 
@@ -126,6 +140,8 @@ Request = (
     | Vouch
     | Offer
     | Check
+    | IsStopped
+    | Linger
     | GetStatus
     | Order
     | Remember

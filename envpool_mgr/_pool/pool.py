@@ -193,6 +193,7 @@ class Pool:
             recycles=bool(rules.recycle),
             timeouts=timeouts,
             fault_on=fault_on,
+            may_overlap=backend._may_overlap and rules.capacity == 1,
             times_steps=rules.recycle.slowdown is not None,
             is_elastic=roster is not None,
             is_log_dir_temporary=log_dir is None,

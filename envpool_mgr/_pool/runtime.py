@@ -134,6 +134,11 @@ class Runtime:
                 return self._dispatch(events.Requested(asker, label, timeout, preference, node))
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
+            case messages.IsStopped(_, lease):
+                slot = self._machine.ledger.leases.get(Ticket(holder, lease))
+                value = slot is not None and self.instances.is_frozen(slot.index)
+            case messages.Linger(_, index, generation, seconds):
+                self.instances.linger(index, generation, seconds)
             case messages.GetStatus(number, history):
                 return self._send(holder, messages.Status(number, self.status(history)))
             case messages.Order():

@@ -249,8 +249,8 @@ def test_a_penalty_must_be_a_finite_reward(make_env):
         env.step(REFUSED)
 
 
-def test_the_budget_allows_half_of_twenty_episodes_and_no_more(make_env):
-    env = make_env(Puppet, isolation="none")
+def test_a_budget_of_half_allows_ten_of_twenty_episodes_and_no_more(make_env):
+    env = make_env(Puppet, isolation="none", fault_budget=0.5)
     for action in (*[REFUSED] * 10, *[0] * 10, *[REFUSED] * 11):
         env.reset()
         env.step(action)

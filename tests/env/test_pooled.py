@@ -28,7 +28,7 @@ def server_of(observation):
         (lambda env: os.kill(server_of(env.ask("ping")), signal.SIGKILL), "crash disconnect", 1),
         (lambda env: freeze(server_of(env.ask("ping"))), "timeout", 1),
         (segfault, "crash", 0),
-        (hang_with_gil, "timeout", 0),
+        (hang_with_gil, "timeout", 1),
         (stop_self, "timeout", 0),
     ],
     ids=["server killed", "server frozen", "client segfault", "client holds GIL", "client frozen"],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from envpool_mgr import ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable, ResilientEnv
+from envpool_mgr import ConfigError, PoisonInput, PoolUnavailable, ResilientEnv
 from tests.support import stub, until
 from tests.support.envs import Puppet, hang_with_gil, once, raising, segfault
 
@@ -201,18 +201,3 @@ def test_an_input_that_hangs_every_server_is_named_at_the_third_attempt(make_poo
     with pytest.raises(PoisonInput, match="seed=7"):
         make_env(Hanging, pool=pool, isolation="none").reset(seed=7)
     assert pool.status().counts.faults["timeout"] == 3
-
-
-def test_a_run_whose_resets_mostly_fault_gives_up(make_env):
-    calls = []
-
-    def every_other(env):
-        calls.append(1)
-        if len(calls) % 2:
-            raise ConnectionResetError
-
-    env = make_env(Puppet, isolation="none", fault_window=4)
-    for _ in range(3):
-        env.reset(options={"do": every_other})
-    with pytest.raises(FaultBudgetExceeded, match="3 of the last 3 resets"):
-        env.reset()

@@ -11,7 +11,7 @@ from tests.guard.world import TROUBLES, described, fates
 class Run:
     def __init__(self, **options):
         auto = {"step_timeout": "auto", "reset_timeout": None, "acquire_timeout": 600}
-        self.world = described(fault_budget=None, **auto, **options)
+        self.world = described(fault_budget=None, **auto | options)
         self.actions = itertools.count(0, 5)
         self.world.reset()
 
@@ -59,13 +59,59 @@ def test_honest_pauses_are_soon_learned(pooled, pause, cuts):
     assert len(run.world.reporter.incidents) == cuts
 
 
-def test_what_was_learned_fades():
-    run = Run().warm_up()
-    run.meet("late")
-    run.world.sleep(2)
+def test_a_slow_step_is_forgotten_and_a_pause_that_was_cut_is_not():
+    run = Run().warm_up(10)
+    assert run.meet("pause") == (True, 7)
+    run.warm_up().world.sleep(10 * 3600)
+    assert run.meet("late") == (False, 0.5)
+    run.world.sleep(100 * 3600)
     assert (run.world.claims[0].outcome, run.warm_up(1).meet("late")[0]) == ("worked", True)
-    run.world.sleep(5 * 3600)
-    assert run.meet("hang") == (False, 0.5)
+
+
+def test_by_default_nothing_is_cut_until_a_call_has_hung():
+    run = Run(step_timeout=None).warm_up()
+    assert [run.meet(fate) for fate in ("late", "hang")] == [(True, 1.5), (False, 30)]
+    assert run.warm_up(1).meet("hang") == (False, 4.5)
+    assert [claim.outcome for claim in run.world.claims[:1]] == ["broken"]
+
+
+def test_a_deadline_that_the_user_gives_stays_and_proves_nothing():
+    run = Run(step_timeout=5).warm_up()
+    assert [run.warm_up(1).meet("hang") for _ in range(2)] == [(False, 5)] * 2
+    assert not run.world.hangs.are_proved
+
+
+@pytest.mark.parametrize(("whose", "outcome"), [("workers", "suspect"), ("claims", "broken")])
+def test_a_stopped_process_needs_no_deadline_and_is_no_hang(whose, outcome):
+    run = Run(step_timeout=None).warm_up()
+    run.world.stopped.append(getattr(run.world, whose)[0])
+    assert run.meet("hang") == (False, 1.5)
+    assert (run.world.claims[0].outcome, run.world.hangs.are_proved) == (outcome, False)
+
+
+def test_a_stop_that_passes_costs_nothing():
+    run = Run(step_timeout=None).warm_up()
+    run.world.stopped.append(run.world.claims[0])
+    run.world.at(1.2, run.world.stopped.clear)
+    assert run.meet("pause") == (True, 7)
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_slow_ending_is_true_unless_the_server_is_stopped(is_stopped):
+    run = Run(step_timeout=None)
+    run.world.stopped += run.world.claims[:is_stopped]
+    assert run.meet("dawdled")[0] != is_stopped
+
+
+def test_where_servers_may_overlap_the_slot_goes_back_at_once_and_the_watch_is_whole():
+    run = Run()
+    run.world.info.may_overlap = True
+    for _ in range(5):
+        assert run.warm_up().meet("hang") == (False, 0.5)
+        assert (run.world.claims[-2].outcome, run.world.claims[-2].lingers_for) == ("broken", 30)
+    assert run.warm_up().meet("pause") == (False, 0.5)
+    run.world.sleep(8)
+    assert (run.world.claims[-2].lingers_for, run.warm_up().meet("pause")) == (0, (True, 7))
 
 
 def test_a_watched_lease_goes_back_at_once_and_the_next_deadline_makes_up_for_it():

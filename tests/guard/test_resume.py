@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from envpool_mgr import FAULT_KEY, FaultBudgetExceeded
+from envpool_mgr import FAULT_KEY
 from envpool_mgr._env import recording
 from envpool_mgr._env.recording import Snapshot
 from tests.guard.world import Bug, asked_of, described, fates
@@ -49,7 +49,7 @@ def test_every_call_is_replayed_in_order_and_the_step_is_real(trouble):
         ({"step": "ok bad_data ok bad_data"}, "reproduced", True, 2),
         ({"step": "ok elsewhere ok elsewhere"}, "failed", None, 2),
         ({"step": "ok crash crash crash crash"}, "failed", None, 4),
-        ({"step": "ok crash", "build": "ok bug"}, "failed", None, 2),
+        ({"step": "ok crash", "build": "ok bug bug"}, "failed", None, 3),
         ({"step": "ok crash differs"}, "differed", None, 2),
         ({"step": "ok crash bug"}, "differed", None, 2),
         ({"step": "ok crash", "reset": "ok differs"}, "differed", None, 2),
@@ -119,22 +119,12 @@ def test_an_env_that_never_replays_is_given_up_on_and_named_once():
     assert "differs at step 1, in resume_key" in warning
 
 
-def test_an_endless_crash_loop_inside_one_episode_gives_up_loudly():
-    tried = set()
-
-    def first_time_crashes(operation):
-        is_new = operation == "step" and number not in tried
-        tried.add(number)
-        return "crash" if is_new else "ok"
-
-    world = resuming()
-    world.fate = first_time_crashes
-    for number in range(0, 500, 5):
-        if FAULT_KEY in world.step(number)[4]:
-            break
-    assert outcomes(world) == {"resumed": 10, "skipped": 1}
-    with pytest.raises(FaultBudgetExceeded):
+def test_a_run_in_which_every_episode_resumes_goes_on():
+    world = resuming(fates(step="crash ok " * 100))
+    for number in range(100):
+        assert FAULT_KEY not in world.step(number)[4]
         world.reset()
+    assert outcomes(world) == {"resumed": 100}
 
 
 def test_every_reset_has_a_seed_which_an_outage_does_not_change():

@@ -17,7 +17,7 @@ from tests.guard.world import DESCRIPTION, PROBE_TIMEOUT, Bug, World, described,
     ("troubles", "envs", "outcome"),
     [
         ("crash", 2, "suspect"),
-        ("hang", 2, "suspect"),
+        ("hang", 2, "broken"),
         ("disconnect", 2, "suspect"),
         ("stalled", 2, "suspect"),
         ("elsewhere elsewhere", 1, None),

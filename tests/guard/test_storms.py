@@ -17,11 +17,11 @@ from envpool_mgr._env.process.worker import KILL_SECONDS
 from envpool_mgr._env.setup import Call, Setup
 from tests.guard.world import DESCRIPTION, MOVES, PROBE_TIMEOUT, Bug, Interrupted, World
 
-ANY_CALL = ["slow", "late", "hang", "crash", "disconnect", "elsewhere", "bug"]
+ANY_CALL = ["slow", "late", "hang", "crash", "disconnect", "elsewhere", "bug", "raise", "other"]
 FATES = {
-    "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "doubted", "now", "now"],
+    "step": [*ANY_CALL, "bad_data", "stalled", "unpicklable", "doubted", "dawdled", "now", "now"],
     "reset": [*ANY_CALL, "bad_data", "misfit", "unpicklable"],
-    "apply": [fate for fate in ANY_CALL if fate != "bug"],
+    "apply": [fate for fate in ANY_CALL if fate not in ("bug", "raise", "other")],
     "lease": ["slow", "slow", "hang", "refused"],
     "launch": ["slow"],
     "probe": ["hang"],
@@ -53,6 +53,7 @@ class Storm:
             ),
         )
         self.world.reporter.tally.counts.steps = 100  # so that a deadline is learned at once
+        self.world.info.may_overlap = seed % 2 == 0
         self.numbers, self.history = itertools.count(), None
         # The last observation that the caller got, and what every episode must see.
         self.observation, self.orders, self.x = None, [], None

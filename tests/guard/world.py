@@ -16,6 +16,7 @@ from envpool_mgr._backends.process import Exit
 from envpool_mgr._env import leased_env
 from envpool_mgr._env.faults import Raised, Symptom
 from envpool_mgr._env.guard import Guard
+from envpool_mgr._env.hangs import Hangs
 from envpool_mgr._env.host import Host
 from envpool_mgr._env.reporter import Reporter
 from envpool_mgr._env.setup import Call, Effects
@@ -45,7 +46,11 @@ TROUBLES = {
     "misfit": Symptom("bad_data", "wrong shape", is_misfit=True),
     "stalled": Symptom("stalled", "no tick"),
     "doubted": Symptom("disconnect", "it ended", doubted_ending="hung up"),
+    "dawdled": Symptom("disconnect", "it ended", doubted_ending="slow"),
     "bug": Symptom(None, "Bug", error=Bug()),
+    # The env's own exceptions, which come with a traceback.
+    "raise": Symptom(None, "Bug", '  File "env.py", line 1', Bug(), chance={"random": 1}),
+    "other": Symptom(None, "Bug", '  File "env.py", line 2', Bug()),
 }
 
 
@@ -76,7 +81,11 @@ class FakeWorker:
             assert self.claim.lost is None, "a lease is used after its loss"
             assert self.claim.outcome is None, "a lease is used after it went back"
             assert not self.claim.is_offered, "a lease is used while it is on offer"
-        fate = "now" if operation in ("confirm_ending", "follow") else world.fate(operation)
+        fate = (
+            "now"
+            if operation in ("confirm_ending", "follow", "restore_chance")
+            else world.fate(operation)
+        )
         if fate == "unpicklable":
             raise Bug
         self.is_idle = False
@@ -134,7 +143,7 @@ class FakeWorker:
             self.history = (args[0],) if operation == "reset" else args[0].state
         if operation in ("apply", "try_reset") and fate in ("ok", "slow", "late", "bug"):
             self.answer = (Bug() if fate == "bug" else None,)
-        elif fate in TROUBLES and (self.claim or fate != "doubted"):
+        elif fate in TROUBLES and (self.claim or fate not in ("doubted", "dawdled")):
             self.answer = TROUBLES[fate]
         elif operation in ("reset", "step", "confirm_ending"):
             ends = operation != "reset" and (operation != "step" or args[0] % 5 == 4)
@@ -155,7 +164,7 @@ class FakeWorker:
 class FakeClaim:
     holder = "env 1"
     # Whose server it is, once that is built.
-    worker = None
+    worker = lingers_for = None
 
     def __init__(self, world):
         self.world, self.info, self.endpoint = world, world.info, self
@@ -185,6 +194,12 @@ class FakeClaim:
         await self.revoked.within(0.1 if passes else timeout, self.world.now)
         return passes and self.lost is None
 
+    async def is_stopped(self):
+        return self in self.world.stopped
+
+    def linger(self, seconds):
+        self.lingers_for = seconds
+
     async def renew(self, worked, step_seconds):
         self.step_seconds = step_seconds
         return self.lost is None and not self.reclaimed.is_set
@@ -193,8 +208,10 @@ class FakeClaim:
         self.is_offered = is_offered
 
     def hand_back(self, outcome, detail):
+        if self.outcome and self.lingers_for is not None:
+            return
         assert self.outcome is None, "a lease goes back twice"
-        if self.worker is not None:
+        if self.worker is not None and not (self.lingers_for and outcome == "broken"):
             assert self.worker.is_ended, "the next holder would share the server with our client"
             assert outcome != "unused" or "build" not in dict(self.worker.commands)
         self.outcome = outcome
@@ -246,8 +263,11 @@ class World:
         self.workers, self.claims, self.sent = [], [], set()
         self.reporter, self.memory, self.room, self.output = FakeReporter(self.plan), 0, True, None
         self._later, self._numbers, self._waits = [], itertools.count(), {}
-        self.info = SimpleNamespace(capacity=1, single_use=False, times_steps=False)
+        self.info = SimpleNamespace(
+            capacity=1, single_use=False, times_steps=False, may_overlap=False
+        )
         self.turns, self.written = Turns(), lambda: 0
+        self.hangs, self.stopped = Hangs(None), []
         self.guard = Guard(self, Standbys(self) if self.plan.standby else None, parents)
 
     async def has_room(self):
@@ -266,6 +286,9 @@ class World:
 
     def bytes_written(self, pid):
         return self.written()
+
+    def has_stopped_process(self, pid):
+        return self.workers[pid] in self.stopped
 
     def memory_of(self, pid):
         return self.memory
@@ -299,7 +322,7 @@ class World:
     def keep_warm(self):
         pass
 
-    def leave_warm(self):
+    def leave(self):
         (gone := Signal()).set()
         return [gone]
 

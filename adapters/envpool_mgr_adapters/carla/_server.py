@@ -53,6 +53,8 @@ class CarlaServer(Command):
         }
     )
 
+    _may_overlap = False  # two would not fit on its card
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,

@@ -102,6 +102,9 @@ class Attributes:
             for place, value in self.walk()
         }
 
+    def generators(self) -> list[Place]:
+        return [place for place, value in self.walk() if issubclass(type(value), GENERATORS)]
+
     def walk(self) -> Iterator[tuple[Place, Any]]:
         """The nearest come first. No property is called."""
         queue = collections.deque((depth, "", layer) for depth, layer in enumerate(self.layers))

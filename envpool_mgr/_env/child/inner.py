@@ -23,6 +23,7 @@ from envpool_mgr._env.child.attributes import Attributes, Place
 from envpool_mgr._env.child.cadence import Cadence
 from envpool_mgr._env.child.carried import Carrier
 from envpool_mgr._env.child.connections import Connections
+from envpool_mgr._env.child.exhaustion import Exhaustion
 from envpool_mgr._env.child.files import EarlierFiles, flush
 from envpool_mgr._env.child.observations import compile_agents_check, compile_check
 from envpool_mgr._env.child.own_changes import OwnChanges
@@ -58,6 +59,8 @@ class InnerEnv:
         self._script, self._has_own_process = script, script is not None
         self._rules = [as_predicate(None)]
         self._simulators: OwnSimulators | None = None
+        self._glance: Callable[[], bool] = bool
+        self._exhaustion: Exhaustion | None = None
         self._connections: Connections | None = None
         self.news: News = {}
         self._saved: Carried | None = None
@@ -96,6 +99,7 @@ class InnerEnv:
             self._script.follow(options.settings)
             patience = min(PATIENCE_SECONDS, options.deadlines.step_timeout / 4)
             self._simulators = OwnSimulators(patience)
+            self._glance = self._simulators.glance
             earlier_files = EarlierFiles(options.made_at) if options.replacement_number else None
         self._connections = Connections(options.endpoint) if options.endpoint else None
         self._env = env = self._call_factory(options)
@@ -107,6 +111,7 @@ class InnerEnv:
             self._tick = env.get_wrapper_attr("envpool_tick")
         self._attributes = attributes = Attributes(env)
         self._carrier, self._own = Carrier(attributes, self._carry), OwnChanges(attributes)
+        self._draws = chance.Draws(attributes)
         self._access = Access(
             attributes,
             self._own,
@@ -136,11 +141,16 @@ class InnerEnv:
         if self._resets <= _FIRST_RESETS or self._looking.is_due():
             with self._looking.working():
                 before = self._own.look()
+                self._draws.reset_begins(looks=True)
             observation, info = self._reset(seed, options)
             with self._looking.working():
                 self.news["uncarried"] = self._carrier.left_out(self._own.lasting(before))
                 self._files = self._own.files()
+                self._draws.reset_ended()
+            if self._has_own_process and self._exhaustion is None:
+                self._exhaustion = Exhaustion()
         else:
+            self._draws.reset_begins(looks=False)
             observation, info = self._reset(seed, options)
         if self._snapshots is not None:
             self._snapshots.begin(0)
@@ -148,6 +158,9 @@ class InnerEnv:
         self._save()
         self._may_have_stepped = True
         return observation, 0.0, False, False, info
+
+    def restore_chance(self, states: dict[Any, Any]) -> None:
+        self._draws.restore(states)
 
     def try_reset(self, seed: int | None) -> None:
         self._save_if_stepped()
@@ -157,8 +170,6 @@ class InnerEnv:
             self._carrier.restore(self._saved)
 
     def step(self, action: Any) -> Step:
-        if self._simulators is not None:
-            self._simulators.call_begins()
         snapshot = None if self._snapshots is None else self._snapshots.before_step()
         result = self._env.step(action)
         if not isinstance(result, _SEQUENCES) or len(result) != 5:
@@ -169,9 +180,12 @@ class InnerEnv:
         self._check_observation(observation)
         if not (isfinite(reward) if type(reward) is float else _is_finite(reward)):
             raise Faulted(Symptom("bad_data", f"the reward is {reward!r}"))
+        # A step that was slow is always followed by a look.
+        if has_looked := self._glance():
+            self._check_simulators()
         if self._has_extras:
             self._after_step(result, snapshot)
-        return self._end_episode(result) if terminated or truncated else result
+        return self._end_episode(result, has_looked) if terminated or truncated else result
 
     def step_seconds(self) -> float | None:
         """The mean since the last call. Steps are not timed before the first."""
@@ -242,10 +256,14 @@ class InnerEnv:
             return Symptom("disconnect", detail, stack, is_elsewhere=True)
         if isinstance(error, SimulatorLost):
             return _crash(error, stack)
+        if self._exhaustion is not None and self._exhaustion.explains(error):
+            return Symptom("crash", f"the env's process is used up: {detail}", stack)
         # A missing attribute is an answer, for which nobody should wait.
         is_answer = isinstance(error, EnvPoolError) or operation == "get_attr"
         if self._simulators and not is_answer and (lost := self._simulators.cause_of_error(error)):
             return _crash(lost, stack)
+        if self._simulators and not is_answer and (name := self._simulators.stopped_simulator()):
+            return _stopped(name, stack)
         try:
             # Our own give-up errors must get out, even past fault_on=Exception.
             named = not isinstance(error, EnvPoolError) and any(r(error) for r in self._rules)
@@ -257,7 +275,8 @@ class InnerEnv:
         if is_connection_error(error):
             late = isinstance(error, TimeoutError)
             return Symptom("timeout" if late else "disconnect", detail, stack)
-        return Symptom(None, detail, stack, error)
+        states = self._draws.found_by_reset() if operation == "reset" else None
+        return Symptom(None, detail, stack, error, chance=states)
 
     def _call_factory(self, options: BuildOptions) -> gym.Env[Any, Any]:
         is_shared = options.replacement_number and not self._has_own_process
@@ -293,6 +312,13 @@ class InnerEnv:
         if self._connections is not None:
             self._connections.find()
         return result
+
+    def _check_simulators(self) -> None:
+        assert self._simulators is not None
+        if lost := self._simulators.step_worked():
+            raise lost
+        if name := self._simulators.stopped_simulator():
+            raise Faulted(_stopped(name, ""))
 
     def _after_step(self, step: Step, snapshot: Snapshot | None) -> None:
         """What most envs do without."""
@@ -333,14 +359,16 @@ class InnerEnv:
             return Symptom(None, describe_error(error), error=error)
         return symptom
 
-    def _end_episode(self, ending: Step) -> Step:
+    def _end_episode(self, ending: Step, may_be_slow: bool) -> Step:
         """An env may catch its simulator's death, and call that the end of the episode."""
         if self._simulators and (lost := self._simulators.cause_of_result()):
             raise lost
+        if self._simulators and (name := self._simulators.stopped_simulator()):
+            raise Faulted(_stopped(name, ""))
         self._ending, connections = ending, self._connections
-        if connections is not None and not connections.are_open():
+        if connections is not None and (not (are_open := connections.are_open()) or may_be_slow):
             detail = "the env ended its episode, and its server has gone"
-            doubt: Any = "hung up" if connections.files else "unconnected"
+            doubt: Any = "slow" if are_open else "hung up" if connections.files else "unconnected"
             raise Faulted(Symptom("disconnect", detail, doubted_ending=doubt))
         return self.confirm_ending()
 
@@ -400,6 +428,10 @@ class InnerEnv:
 
 def _crash(lost: SimulatorLost, stack: str) -> Symptom:
     return Symptom("crash", str(lost), stack, exit=Exit(lost.exit_code, cause=str(lost)))
+
+
+def _stopped(name: str, stack: str) -> Symptom:
+    return Symptom("timeout", f"a signal has stopped the simulator ({name})", stack, stopped="env")
 
 
 def _is_finite(reward: Any) -> bool:

@@ -55,6 +55,9 @@ class _Process:
     pidfd: int | None = None
     is_simulator: bool = False
     is_dismissed: bool = False
+    is_stopped: bool = False
+    # The env itself has stopped it at some time.
+    is_pausable: bool = False
 
 
 class Offspring:
@@ -80,18 +83,20 @@ class Offspring:
         self._work_of_reaped, self._look_at = 0, 0.0
         self._overhear()
 
-    def glance(self) -> None:
+    def glance(self) -> bool:
         """Cheap enough for every step: it looks only now and then, or if it has a reason."""
-        if monotonic() >= self._look_at:
-            self.look()
-        elif self.living:
+        if monotonic() < self._look_at:
+            if not self.living:
+                return False
             with self._lock:
-                if self._pidfds.poll(0):
-                    self.look()
+                if not self._pidfds.poll(0):
+                    return False
+        self.look()
+        return True
 
     def look(self) -> None:
         with self._lock:
-            began = monotonic()
+            began, deaths = monotonic(), self.count
             if self.living or self._may_have_some():
                 self._find_new()
             for pid, process in list(self.living.items()):
@@ -101,7 +106,13 @@ class Offspring:
                     self._bury(pid, now.code)
                 elif now.is_ending:
                     self._ask_for_status(pid, process)
-            self._look_at = began + max(_LOOK_SECONDS, 100 * (monotonic() - began))
+                else:
+                    process.is_stopped = now.is_stopped
+            if self.count == deaths:
+                self._look_at = began + max(_LOOK_SECONDS, 100 * (monotonic() - began))
+
+    def look_soon(self) -> None:
+        self._look_at = 0.0
 
     def _ask_for_status(self, pid: int, process: _Process) -> None:
         try:
@@ -152,7 +163,7 @@ class Offspring:
             self._pidfds.unregister(process.pidfd)
             os.close(process.pidfd)
         if code not in _NORMAL_CODES and not process.is_dismissed:
-            self.count += 1
+            self.count, self._look_at = self.count + 1, 0.0
             self.deaths.append(Death(self.count, process.name, code, process.is_simulator))
 
     def _reaped(self, pid: int, code: int) -> None:
@@ -162,8 +173,12 @@ class Offspring:
                 self.living[pid] = _Process(f"process {pid}", self._pid, 0, is_ending=True)
             self._bury(pid, code)
 
-    def _dismiss(self, target: int) -> None:
+    def _signalled(self, target: int, number: int) -> None:
         """`target` is as for `os.kill`. What has died already was not ended by us."""
+        for pid, process in list(self.living.items()) if number == signal.SIGSTOP else ():
+            process.is_pausable |= target in (pid, -process.group)
+        if number not in _ENDING_SIGNALS:
+            return
         with self._lock:
             self.look()
             for pid, process in self.living.items():
@@ -191,13 +206,13 @@ class Offspring:
             return code
 
         def overheard_kill(pid: int, number: int, /) -> None:
-            if number in _ENDING_SIGNALS and is_here():
-                self._dismiss(pid)
+            if is_here():
+                self._signalled(pid, number)
             kill(pid, number)
 
         def overheard_killpg(group: int, number: int, /) -> None:
-            if number in _ENDING_SIGNALS and is_here():
-                self._dismiss(-group)
+            if is_here():
+                self._signalled(-group, number)
             killpg(group, number)
 
         os.waitpid, os.kill, os.killpg = overheard_waitpid, overheard_kill, overheard_killpg
@@ -221,7 +236,9 @@ def _read(pid: int) -> _Process | None:
     is_ending = bool(flags & _PF_EXITING) or not memory
     # A 0 proves nothing: gVisor prints it for every process, and Linux for another user's.
     code = os.waitstatus_to_exitcode(status) if is_ending and status else None
-    return _Process(name.decode(errors="replace"), parent, group, is_ending, code)
+    return _Process(
+        name.decode(errors="replace"), parent, group, is_ending, code, is_stopped=fields[0] == b"T"
+    )
 
 
 def _code_after_reaping(pidfd: int | None) -> int | None:

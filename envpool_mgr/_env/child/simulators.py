@@ -5,12 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from envpool_mgr._backends.out_of_memory import Kills
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._env.child.offspring import Death, offspring
 from envpool_mgr._errors import describe_error
 
 # A launcher takes a moment to pass on its child's status, and a script to exit after it hangs up.
 PATIENCE_SECONDS = 0.25
+# A scheduler stops a job one process at a time.
+_STOPPED_SECONDS = 1.0
 
 
 class SimulatorLost(ConnectionError):
@@ -26,6 +29,7 @@ class OwnSimulators:
 
     def __init__(self, patience: float = PATIENCE_SECONDS) -> None:
         self._offspring, self._patience = offspring(), patience
+        self.glance, self._kills = self._offspring.glance, Kills()
         self._offspring.look()
         self._outlived = self._before_call = self._before_episode = self._offspring.count
 
@@ -34,8 +38,34 @@ class OwnSimulators:
         self._offspring.glance()
         self._outlived, self._before_call = self._before_call, self._offspring.count
 
+    def step_worked(self) -> SimulatorLost | None:
+        """After a `glance` that has looked. An env may catch its simulator's death, and step on."""
+        offspring = self._offspring
+        self._outlived, self._before_call = self._before_call, offspring.count
+        if self._outlived != self._before_call:
+            offspring.look_soon()
+        for death in offspring.deaths.copy():
+            if death.is_simulator and death.number > self._before_episode and (death.code or 0) < 0:
+                return self.cause_of_result("the env went on")
+        return None
+
+    def stopped_simulator(self) -> str | None:
+        """The name of one that a signal has stopped, at the last look and for a second more."""
+        deadline = time.monotonic() + _STOPPED_SECONDS
+        while True:
+            simulators = (
+                each for each in list(self._offspring.living.values()) if each.is_simulator
+            )
+            name = next((s.name for s in simulators if s.is_stopped and not s.is_pausable), None)
+            if name is None or time.monotonic() >= deadline:
+                return name
+            time.sleep(0.05)
+            self._offspring.look()
+
     def episode_began(self) -> None:
         self._offspring.look()
+        if self._offspring.living:
+            self._kills.look()
         if any(process.is_simulator for process in list(self._offspring.living.values())):
             self._before_episode = self._offspring.count
 
@@ -61,7 +91,8 @@ class OwnSimulators:
             deaths = [death for death in self._offspring.deaths.copy() if counts(death)]
             if known := [(death.code, death.name) for death in deaths if death.code is not None]:
                 code, name = min(known)  # a signal says more than what a launcher makes of it
-                return SimulatorLost(f"the simulator ({name}) {Exit(code)}, and {sequel}", code)
+                ending = Exit(code, out_of_memory=code in (-9, 137) and self._kills.are_recent())
+                return SimulatorLost(f"the simulator ({name}) {ending}, and {sequel}", code)
             is_undecided = is_expected or deaths or self._offspring.ending
             may_follow = is_undecided and self._offspring.living
             if not may_follow or time.monotonic() >= deadline:

@@ -13,7 +13,7 @@ import gymnasium as gym
 from envpool_mgr._backends.base import FaultRule
 from envpool_mgr._backends.fault_rules import as_predicate
 from envpool_mgr._backends.probes import accepts
-from envpool_mgr._env.deadlines import Pace
+from envpool_mgr._env.deadlines import Learning, Pace
 from envpool_mgr._env.digests import Digester, ResumeKey
 from envpool_mgr._env.faults import Fault
 from envpool_mgr._env.spec.building import Deadlines
@@ -96,8 +96,9 @@ class EnvPlan:
         key = _function_of("resume_key", options.get("resume_key"), _KEY, arguments=2)
         self.digester = Digester(key, is_multi_agent=multi_agent) if self.resume else None
         self.penalty = _function_of("penalty", options.get("penalty"), "a function of the Fault")
-        self.fault_budget = _share("fault_budget", options.get("fault_budget", 0.5))
-        self.fault_window = count("fault_window", options.get("fault_window", 20), most=10**6)
+        self.fault_budget = _share("fault_budget", options.get("fault_budget", 0.95))
+        window = options.get("fault_window", 20 if "fault_budget" in options else 50)
+        self.fault_window = count("fault_window", window, most=10**6)
         self.recycle = RecycleLimits.checked(
             options.get("recycle_episodes"),
             options.get("recycle_age"),
@@ -165,12 +166,16 @@ class EnvPlan:
             seconds(option, given.get(option, defaults[option]))
             for option in (of_steps, "reset_timeout", "acquire_timeout", "resume_timeout")
         )
-        can_cut = self.isolation == "process"
-        self.paces = {
-            kind: Pace(kind, self.reset_timeout, is_learned=learns_resets and can_cut)
-            for kind in ("build", "first reset", "reset")
-        }
-        self.paces["step"] = Pace("step", self.step_timeout, is_learned=learns_steps and can_cut)
+        is_fixed = "step_timeout" in given
+        steps: Learning = "always" if learns_steps else "never" if is_fixed else "after a hang"
+        resets: Learning = (
+            "always" if learns_resets else "never" if "reset_timeout" in given else steps
+        )
+        if self.isolation == "none":
+            steps = resets = "never"
+        kinds = ("build", "first reset", "reset")
+        self.paces = {kind: Pace(kind, self.reset_timeout, resets) for kind in kinds}
+        self.paces["step"] = Pace("step", self.step_timeout, steps)
 
     def _describe_given(self, factory: Factory) -> Description | None:
         """A class's own spaces are not believed, since its constructor may set others."""
