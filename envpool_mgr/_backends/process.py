@@ -233,7 +233,9 @@ def tree_memory(pid: int) -> int:
 
 def this_machine() -> str:
     """The same for two processes only if a process id means the same to both."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    boot = socket.gethostname()
+    with contextlib.suppress(OSError):  # gVisor has none
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 
 

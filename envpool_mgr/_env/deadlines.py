@@ -92,8 +92,8 @@ class Timing:
 
     def settled(self, deadline: Deadline, hangs: Hangs) -> Deadline:
         """A learned deadline in the light of all that is known of hangs. It may be longer."""
-        if (kind := deadline.kind) is None:
-            return deadline
+        kind = deadline.kind
+        assert kind is not None
         pace, least = self._paces[kind], _MARGIN * hangs.honest_pause * (kind == "step")
         is_learned = pace.learning == "always" or hangs.are_proved
         seconds = min(max(deadline.seconds, least), pace.most) if is_learned else pace.most

@@ -105,10 +105,11 @@ class Raised(Exception):
     operation: str = ""
 
     def is_like(self, other: Raised) -> bool:
-        """Whether both are of one type, from one line."""
+        """Whether both are of one type, from one line, in one operation."""
         stacks = (each.symptom.stack if each.symptom else "" for each in (self, other))
         ours, theirs = (stack.rpartition('  File "')[2].partition("\n")[0] for stack in stacks)
-        return type(self.error) is type(other.error) and ours == theirs
+        is_same_place = (self.operation, ours) == (other.operation, theirs)
+        return is_same_place and type(self.error) is type(other.error)
 
 
 class OutOfTime(Exception):

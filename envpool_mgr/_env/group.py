@@ -213,7 +213,7 @@ def run_ahead(
     try:
         for env, name, step in zip(envs, names, steps, strict=True):
             result = (step[0], step[4]) if name == "reset" else step
-            vars(env)[name] = lambda *_, _result=result, **__: _result
+            vars(env)[name] = lambda *args, _result=result, **kwargs: _result
         yield
     finally:
         for env, name in zip(envs, names, strict=True):

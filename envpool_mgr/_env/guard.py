@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 from gymnasium.error import ResetNeeded
 
 from envpool_mgr._core.commands import Reason
+from envpool_mgr._env.child.attributes import refill
 from envpool_mgr._env.deadlines import Timing
 from envpool_mgr._env.episode import Episodes, Seeds
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised, Step, Symptom
 from envpool_mgr._env.giving_up import POISON_INSTANCES, Attempts, ResetInput
 from envpool_mgr._env.host import Host
 from envpool_mgr._env.leased_env import Journal, LeasedEnv
+from envpool_mgr._env.messages import Found
 from envpool_mgr._env.process.worker import KILL_SECONDS
 from envpool_mgr._env.resume import Request, Resumer
 from envpool_mgr._env.setup import Call, Change, attribute_change, changes_of, is_setter
@@ -143,13 +145,15 @@ class Guard:
         """Keeps what it changes. After a fault it is made once more, on a replacement."""
 
         async def request(env: LeasedEnv) -> Any:
-            result, effects = await self._call(
+            result, effects, filled = await self._call(
                 env, Call("call_method", (name, args, kwargs, or_get))
             )
-            if effects is not None and (any(effects) or is_setter(name)):
+            if any(effects) or is_setter(name):
                 made = Call("call_method", (name, *self._host.copy_of((args, kwargs))))
                 changes = changes_of(made, effects)
                 self._keep(env, changes, [Change(made)] if effects.has_drawn else changes)
+            for key, value in filled.items():
+                refill(args[key] if isinstance(key, int) else kwargs[key], value)
             return result
 
         return await self._request("call_method", request, True)
@@ -422,10 +426,14 @@ class Guard:
 
     async def _call(self, env: LeasedEnv, call: Call) -> Any:
         """The caller takes a replacement for an env that has been reset, and may ask for more."""
+        is_new = self.episodes.number and not env.has_had_reset
         try:
-            return (await env.call(call))[0]
+            [answer] = await env.call(call)
+            is_unset = type(answer) is Found and answer.kind == "value" and answer.value is None
+            if not (is_new and is_unset):
+                return answer
         except Raised:
-            if env.is_over or env.has_had_reset or not self.episodes.number:
+            if env.is_over or not is_new:
                 raise
         self._reset_for_answer = env
         await env.try_reset(self._seeds.derive(0))

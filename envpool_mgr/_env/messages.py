@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.recording import Snapshot
-from envpool_mgr._env.setup import Carried
+from envpool_mgr._env.setup import Carried, Effects
 
 # A step for `step` and `reset`, a tuple of the result for any other operation, or what went wrong.
 Answer = tuple[Any, ...] | Symptom
@@ -28,6 +28,13 @@ class Found(NamedTuple):
     kind: Literal["value", "copy", "function", "object"]
     value: Any = None
     origin: Origin | None = None
+
+
+class Called(NamedTuple):
+    result: Any
+    effects: Effects
+    # The arguments that the method has changed, by their position or name.
+    filled: dict[int | str, Any]
 
 
 class News(TypedDict, total=False):

@@ -19,6 +19,8 @@ _ADAPTERS = {"stable_baselines3": "sb3", "torchrl": "torchrl"}
 def adapt_what_is_imported() -> None:
     """To import a trainer's adapter is enough, and changes nothing until there is a fault."""
     _correct_statistics()
+    if (buffer := getattr(sys.modules.get("tianshou.data"), "ReplayBuffer", None)) is not None:
+        _correct_tianshou(buffer)
     for trainer in _ADAPTERS.keys() & sys.modules.keys():
         _import_adapter(_ADAPTERS[trainer])
 
@@ -37,6 +39,19 @@ def _correct_statistics() -> None:
     """Changes Gymnasium's two recorders, for steps with our key in their info and no others."""
     for kind in (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics):
         kind.step = _corrected(kind.step)  # type: ignore[method-assign]
+
+
+@functools.cache
+def _correct_tianshou(kind: Any) -> None:
+    """Its buffer has None where an info lacks our key, and its trainers take that for a NaN."""
+
+    def hasnull(buffer: Any) -> bool:
+        batch = buffer[:]
+        if hasattr(info := batch.get("info"), "pop"):
+            info.pop(FAULT_KEY, None)
+        return bool(batch.hasnull())
+
+    kind.hasnull = hasnull
 
 
 def _corrected(step: Any) -> Any:

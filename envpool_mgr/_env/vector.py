@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import Fault
 from envpool_mgr._env.first_ready import FirstReady
 from envpool_mgr._env.group import EnvGroup
@@ -78,6 +79,12 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         # The envs whose episode has ended, and that have not been reset yet.
         self._ended: list[int] = []
         self._open_infos: list[int] = []
+
+    @property
+    def envs(self) -> list[ResilientEnv]:
+        """As `SyncVectorEnv` has them, for their attributes and methods."""
+        self._await_all()
+        return self._group.envs
 
     @property
     def last_faults(self) -> tuple[Fault | None, ...]:

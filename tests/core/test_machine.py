@@ -158,6 +158,12 @@ def test_min_ready_gives_up_only_after_an_unbroken_grace_time():
     assert "min_ready=2" in bench.machine.ended
 
 
+def test_an_instance_that_its_holder_calls_worn_is_replaced_and_has_not_failed():
+    bench = Bench(size=1)
+    bench.send(events.Released(bench.lease(), "worn"))
+    assert (bench.machine.slots[0].restarts["recycled"], bench.machine.last_failure) == (1, None)
+
+
 def test_recycling_waits_for_the_episode_and_takes_one_slot_at_a_time():
     bench = Bench(size=2, recycle=RecycleLimits(age=10))
     first, second = bench.lease(), bench.lease()

@@ -11,7 +11,7 @@ from envpool_mgr._core.machine import Machine
 from envpool_mgr._core.rules import Rules
 from envpool_mgr._options import RecycleLimits
 
-OUTCOMES = ["worked", "worked", "unused", "unanswered", "suspect", "broken"]
+OUTCOMES = ["worked", "worked", "unused", "unanswered", "suspect", "broken", "worn"]
 
 
 def rules(**changes):

@@ -123,3 +123,9 @@ def test_a_change_from_another_run_reaches_the_running_env_or_the_next():
     world.reset(1)
     world.run(world.guard.adopt(Change(Call("write", (0, "y", b"")))))
     assert asked_of(world.workers[0]) == [("set_attr", "x"), ("reset", 1), ("write", 0)]
+
+
+def test_an_argument_that_a_method_has_filled_comes_back():
+    world, screen = described(), [0]
+    world.run(world.guard.call_method("get screen", (screen,), {}))
+    assert screen == [1]

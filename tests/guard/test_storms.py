@@ -208,10 +208,15 @@ def test_no_storm_breaks_a_promise_and_together_they_make_every_move():
         (LeasedEnv, "_send", lambda self, call, _: self.worker.send(call), "after its loss"),
         (LeasedEnv, "_release", lambda self, *_: self.gone.set(), "two leases|leaked"),
         (Guard, "_invent_step", lambda self: ((0, 0, None), 0.0, 0, 1, {}), "an invented one"),
-        (Deadline, "at", 1e5, "a limit"),
+        (Deadline, "at", 1e5, "is late"),
         (bring_up, "_replay", skipped, "a replay went wrong"),
         (Setup, "since", lambda self, made: (), "an order is lost|a setting is lost"),
-        (LeasedEnv, "settle", lambda self: vars(self).update(state="ready"), "at once|ended|from"),
+        (
+            LeasedEnv,
+            "settle",
+            lambda self: vars(self).update(state="ready"),
+            "at once|ended|from|twice",
+        ),
     ],
 )
 def test_the_storms_notice_a_broken_guard(monkeypatch, owner, name, broken, complaint):

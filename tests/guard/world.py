@@ -154,7 +154,13 @@ class FakeWorker:
         elif operation == "build":
             self.answer = (DESCRIPTION if args[0].describes else None,)
         elif operation == "call_method":
-            self.answer = ((args[0], Effects(is_order=is_order, has_drawn=args[0] == "get any")),)
+            self.answer = (
+                (
+                    args[0],
+                    Effects(is_order=is_order, has_drawn=args[0] == "get any"),
+                    {0: [1]} if args[1] else {},
+                ),
+            )
         elif operation == "take_over":
             self.answer, self.news["carried"] = (None,), args[0]
         else:

@@ -8,19 +8,22 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_intdigest as hashed
 
 from envpool_mgr._env.child.attributes import Attributes, refill
 from envpool_mgr._env.child.connections import Connections
 from envpool_mgr._env.child.effects import MethodCalls
 from envpool_mgr._env.child.own_changes import OwnChanges
-from envpool_mgr._env.messages import Found, Origin
+from envpool_mgr._env.digests import digest_of
+from envpool_mgr._env.messages import Called, Found, Origin
 from envpool_mgr._env.recording import copy_of
 from envpool_mgr._env.setup import Change, Effects, Write
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._pickling import dumps, loads
 
 _IMMUTABLE = (int, float, str, bytes, type(None), type)
+_FILLABLE = (np.ndarray, list, dict, set)
 
 
 class Access:
@@ -87,13 +90,16 @@ class Access:
             bits.state = state
         return bits.state
 
-    def call_method(self, name: str, args: Any, kwargs: Any, or_get: bool) -> tuple[Any, Effects]:
+    def call_method(self, name: str, args: Any, kwargs: Any, or_get: bool) -> Called:
         if not callable(method := self._read(name)) and or_get:
-            return method, Effects()
+            return Called(method, Effects(), {})
+        given = {**dict(enumerate(args)), **kwargs} if self._gives_copies else {}
+        before = {key: _digest(each) for key, each in given.items() if isinstance(each, _FILLABLE)}
         result, effects = self._methods.run(name, lambda: method(*args, **kwargs))
         if result is None or any(effects):
             self._on_change()
-        return result, effects
+        filled = {key: given[key] for key in before if _digest(given[key]) != before[key]}
+        return Called(result, effects, filled)
 
     def make(self, change: Change) -> None:
         """A change that another env has had."""
@@ -127,3 +133,10 @@ class Access:
     def _fill(self, name: str, value: Any) -> None:
         if not refill(self._read(name), value):
             self._write(name, value, True)
+
+
+def _digest(value: Any) -> Any:
+    try:
+        return digest_of(value)
+    except Exception:  # the method has put something there that cannot travel back
+        return None
