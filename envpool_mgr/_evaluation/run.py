@@ -96,7 +96,7 @@ def evaluate(
         "env": checks.name_of(factory, is_copied=plan.isolation == "process"),
         "servers": info_of(plan.pool).backend if plan.pool else None,
         "policy": checks.name_of(policy),
-        **checks.proof_of(policy),
+        **({} if label else checks.proof_of(policy)),
         "label": label,
         "seeds": checks.seeds_in_brief(run.seeds),
         "scenarios": run.recorded,

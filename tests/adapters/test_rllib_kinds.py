@@ -161,7 +161,15 @@ def test_a_factory_gets_the_context_unless_an_empty_one_would_replace_a_default(
 
 def test_an_env_config_that_no_parameter_takes_is_refused():
     with pytest.raises(ConfigError, match="env_config has level, but"):
-        Creator(lambda: Puppet(), {}, multi_agent=False)({"level": 1})
+        Creator(lambda *, size=3: Puppet(), {}, multi_agent=False)({"level": 1})
+
+
+def test_a_clients_option_keeps_its_default(make_pool):
+    def client(endpoint, timeout=None):
+        return Puppet(timeout)
+
+    with Creator(client, {"pool": make_pool()}, multi_agent=False)(EnvContext({}, 1)) as env:
+        assert env.render_mode is None
 
 
 @pytest.mark.long

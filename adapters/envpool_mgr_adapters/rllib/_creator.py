@@ -23,10 +23,12 @@ class Creator:
 
     def __init__(self, factory: Factory, options: EnvOptions, *, multi_agent: bool) -> None:
         self._is_id = isinstance(factory, str)
-        free = _free_parameters(factory, skip=options.get("pool") is not None)
+        has_pool = options.get("pool") is not None
+        free = _free_parameters(factory, skip=has_pool)
         taker = _taker_among(free)
         self._takes_context = taker is not None
-        self._takes_empty = taker is not None and _takes_empty(taker, is_alone=len(free) == 1)
+        is_alone = len(free) == 1 and not has_pool
+        self._takes_empty = taker is not None and _takes_empty(taker, is_alone=is_alone)
         if taker is not None and callable(factory):
             is_by_place = taker.kind in (taker.POSITIONAL_ONLY, taker.VAR_POSITIONAL)
             factory = functools.partial(build, factory, None if is_by_place else taker.name)
@@ -59,7 +61,8 @@ def _free_parameters(factory: Any, skip: bool) -> list[inspect.Parameter]:
 def _taker_among(free: list[inspect.Parameter]) -> inspect.Parameter | None:
     """None too if the factory needs more than the context, so that `EnvPlan` refuses it."""
     needed = list(filter(_is_needed, free))
-    candidates = needed or [p for p in free if p.name in _USUAL_NAMES] or free
+    named = [p for p in free if p.name in _USUAL_NAMES]
+    candidates = needed or named or [p for p in free if p.kind != p.KEYWORD_ONLY]
     return candidates[0] if candidates and len(needed) < 2 else None
 
 
