@@ -73,7 +73,7 @@ def test_dqn_with_a_curriculum_an_evaluation_and_a_checkpoint(tmp_path):
         run.score("best", (result.best_reward, dict(torch.load("best.pth"))))
         run.score("buffer", (buffer.obs, buffer.act, buffer.rew, buffer.terminated))
 
-    twins(script, tmp_path)
+    twins(script, tmp_path, kills=(45,))
 
 
 def test_an_evaluation_by_the_monitor_inside_each_env(tmp_path):

@@ -89,7 +89,7 @@ def test_video(tmp_path, place):
     twins(script, tmp_path, kills=(6,))
 
 
-@pytest.mark.parametrize("place", ["inside"])
+@places
 @pytest.mark.long
 def test_ataris_preprocessing(tmp_path, place):
     needs("ale_py")
@@ -104,7 +104,7 @@ def test_ataris_preprocessing(tmp_path, place):
     twins(script, tmp_path, kills=(45,))
 
 
-@pytest.mark.parametrize("place", ["inside"])
+@places
 @pytest.mark.long
 def test_minigrids_own_wrappers(tmp_path, place):
     needs("minigrid")
