@@ -54,6 +54,8 @@ def test_a_curriculum_with_a_level_for_each_env(tmp_path):
             envs.set_attr("length", lengths)
             roll_out(run, envs, 25)
             run.setting("lengths", envs.get_attr("length"))
+        envs.envs[0].unwrapped.gravity = 1.0
+        run.setting("the first env", (envs.get_attr("gravity"), envs.envs[0].spec.id))
 
     twins(script, tmp_path, kills=(5, 30))
 
