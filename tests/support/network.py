@@ -1,4 +1,4 @@
-"""Two network namespaces of our own, joined by a wire and to nothing else."""
+"""Network namespaces of our own, joined to each other and to nothing else."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import users_environment
 
-HERE, THERE = "10.213.0.1", "10.213.0.2"
+HERE, THERE = "198.51.100.1", "198.51.100.2"
 _CONNECT = "import socket, sys; socket.create_connection(sys.argv[1:], 10)"
 
 
@@ -24,6 +24,18 @@ class Machine:
         errors = subprocess.run(argv, capture_output=True, text=True, timeout=60).stderr
         assert not errors or "ConnectionRefusedError" in errors, errors
         return not errors
+
+    def cut_off(self):
+        """Nothing is refused: packets to and from this machine vanish."""
+        rules = """table inet cut {
+            chain in { type filter hook input priority 0; iifname wire drop; }
+            chain out { type filter hook output priority 0; oifname wire drop; }
+        }"""
+        argv = [*self.words, "nft", "-f", "-"]
+        subprocess.run(argv, input=rules, text=True, check=True, timeout=30)
+
+    def mend(self):
+        subprocess.run([*self.words, "nft", "delete table inet cut"], check=True, timeout=30)
 
     @contextlib.contextmanager
     def python(self, source, *args, user=(), cwd):
@@ -38,23 +50,39 @@ class Machine:
                 process.kill()
 
 
+class Network:
+    """The first machine has a bridge, and each other one a cable to it. They go with `stack`."""
+
+    def __init__(self, stack):
+        if os.geteuid() != 0 or not shutil.which("ip"):
+            pytest.skip("network namespaces need root and iproute2")
+        self._stack, self._first = stack, None
+
+    def add(self, address):
+        """A machine whose interface `wire` has that address."""
+        name = f"envpool-{secrets.token_hex(4)}"
+        if subprocess.run(["ip", "netns", "add", name], timeout=30).returncode:
+            pytest.skip("this root may not make network namespaces")
+        self._stack.callback(_ip, f"netns delete {name}")
+        if self._first is None:
+            self._first = name
+            _ip(f"-n {name} link add wire type bridge")
+        else:
+            port = f"port{address.split('.')[-1]}"
+            _ip(f"link add wire netns {name} type veth peer name {port} netns {self._first}")
+            _ip(f"-n {self._first} link set {port} master wire up")
+        for line in (f"addr add {address}/24 dev wire", "link set wire up", "link set lo up"):
+            _ip(f"-n {name} {line}")
+        return Machine(name)
+
+
 @contextlib.contextmanager
 def two_machines():
     """The one at `HERE`, and the one at `THERE`."""
-    if os.getuid() != 0 or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and iproute2")
-    names = {address: f"envpool-{secrets.token_hex(4)}" for address in (HERE, THERE)}
-
-    def ip(line):
-        subprocess.run(["ip", *line.split()], check=True, timeout=30)
-
     with contextlib.ExitStack() as stack:
-        for name in names.values():
-            if subprocess.run(["ip", "netns", "add", name]).returncode:
-                pytest.skip("this root may not make network namespaces")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"link add wire netns {names[HERE]} type veth peer name wire netns {names[THERE]}")
-        for address, name in names.items():
-            for line in (f"addr add {address}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(f"-n {name} {line}")
-        yield [Machine(name) for name in names.values()]
+        network = Network(stack)
+        yield [network.add(HERE), network.add(THERE)]
+
+
+def _ip(line):
+    subprocess.run(["ip", *line.split()], check=True, timeout=30)

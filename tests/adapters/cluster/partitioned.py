@@ -8,7 +8,7 @@ import ray
 from envpool_mgr import GrpcEnv, GrpcServer, ResilientEnv
 from envpool_mgr_adapters.ray import RayPool
 from tests.adapters.cluster.conftest import node_of_coordinator
-from tests.adapters.cluster.network import HEAD
+from tests.adapters.cluster.ray_nodes import HEAD
 from tests.support import until
 
 BACKEND = GrpcServer("MountainCar-v0")  # its episodes last 200 steps

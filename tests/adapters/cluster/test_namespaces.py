@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("ray")
 
-from tests.adapters.cluster.network import HEAD, OTHER_RIG, RIG, Network
+from tests.adapters.cluster.ray_nodes import HEAD, OTHER_RIG, RIG, RayNodes
 from tests.support import cli, cli_process, is_alive, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -28,15 +28,15 @@ with RayPool(GrpcServer("CartPole-v1"), resources={{"sim": 1}}) as pool:
 
 
 @pytest.fixture
-def network(tmp_path):
+def nodes(tmp_path):
     with contextlib.ExitStack() as stack:
-        yield Network(stack, tmp_path)
+        yield RayNodes(stack, tmp_path)
 
 
-def test_an_endpoint_has_its_nodes_address_and_the_doctor_sees_every_node(network, tmp_path):
-    network.add_node(HEAD)
-    network.add_node(RIG, '--resources={"sim": 1}', RAY_worker_register_timeout_seconds="59")
-    on_head = {"program": [*network.on(HEAD), sys.executable], **network.variables}
+def test_an_endpoint_has_its_nodes_address_and_the_doctor_sees_every_node(nodes, tmp_path):
+    nodes.add(HEAD)
+    nodes.add(RIG, '--resources={"sim": 1}', RAY_worker_register_timeout_seconds="59")
+    on_head = {"program": [*nodes.on(HEAD), sys.executable], **nodes.variables}
     assert f"reward 1.0 from {RIG}" in cli(tmp_path, "-c", DRIVER, **on_head)
     doctor = ["-m", "envpool_mgr", "doctor", "--json", "--ray", f"{HEAD}:6379"]
     output = cli(tmp_path, *doctor, status=1, **on_head)
@@ -49,22 +49,22 @@ def test_an_endpoint_has_its_nodes_address_and_the_doctor_sees_every_node(networ
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 @pytest.mark.skipif(not shutil.which("nft"), reason="a partition needs nftables")
-def test_of_three_nodes_one_is_cut_off_and_the_episode_and_the_pool_go_on(network, tmp_path):
-    network.add_node(HEAD)
+def test_of_three_nodes_one_is_cut_off_and_the_episode_and_the_pool_go_on(nodes, tmp_path):
+    nodes.add(HEAD)
     for rig in (RIG, OTHER_RIG):
-        network.add_node(rig, '--resources={"sim": 2}')
-    on_head = {"program": [*network.on(HEAD), sys.executable], **network.variables}
+        nodes.add(rig, '--resources={"sim": 2}')
+    on_head = {"program": [*nodes.on(HEAD), sys.executable], **nodes.variables}
     with cli_process(tmp_path, "-um", "tests.adapters.cluster.partitioned", **on_head) as driver:
         said = (line.split()[1:] for line in driver.stdout if line.startswith("DRIVER"))
         assert next(said) == [HEAD] * 8  # the nodes of as many coordinators
 
         victim, server = next(said)
-        network.cut_off(victim)
+        nodes.machines[victim].cut_off()
         (tmp_path / "is cut off").touch()
         [survivor] = {RIG, OTHER_RIG} - {victim}
         assert next(said) == [survivor] * 2  # the nodes of the pool's instances
 
-        network.mend(victim)
+        nodes.machines[victim].mend()
         until(lambda: not is_alive(int(server)), timeout=200)
         (tmp_path / "is mended").touch()
         assert driver.wait(200) == 0
