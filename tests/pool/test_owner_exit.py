@@ -14,11 +14,11 @@ from envpool_mgr import PoolUnavailable, read_incidents
 from tests.support import is_alive, output_of, script, stub, until, users_environment
 
 OWNER = """
-    import os, pathlib, pickle, signal, subprocess, sys
+    import mmap, os, pathlib, pickle, signal, subprocess, sys
     from envpool_mgr import Command, Pool, ResilientEnv
     from tests.support import stub
 
-    folder = pathlib.Path(sys.argv[1])
+    folder, maps_memory = pathlib.Path(sys.argv[1]), "memory" in sys.argv
 
     class WithChildren(stub.Client):
         def reset(self, **kwargs):
@@ -26,6 +26,10 @@ OWNER = """
             return super().reset(**kwargs)
 
         def step(self, action):
+            if maps_memory:
+                with open(f"/dev/shm/envpool-test-{os.urandom(4).hex()}", "x+b") as file:
+                    file.truncate(1)
+                    self.memory = mmap.mmap(file.fileno(), 1)
             (folder / "in-step").touch()
             signal.pause()
 
@@ -63,21 +67,28 @@ def owner_in_mid_step(folder, *args):
                     process.kill()
 
 
+def shared_memory_of(processes):
+    """What they have mapped or open. The rest of /dev/shm is other programs'."""
+    files = (file for each in processes for file in (*each.memory_maps(), *each.open_files()))
+    return {file.path for file in files if file.path.startswith("/dev/shm/")}
+
+
 def until_gone(tree):
     until(lambda: not any(is_alive(process.pid) for process in tree), timeout=5)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_sigkill_leaves_no_process_and_no_shared_memory(tmp_path, frozen):
-    shared = set(os.listdir("/dev/shm"))
-    with owner_in_mid_step(tmp_path) as (owner, tree):
+    with owner_in_mid_step(tmp_path, "memory") as (owner, tree):
+        shared = shared_memory_of([psutil.Process(owner.pid), *tree])
+        assert shared
         names = sorted(process.name() for process in tree if "python" not in process.name())
         assert names == [*["envpool-keeper"] * 4, "sh", "sh", "sleep"]
         for process in tree if frozen else ():
             process.suspend()
         owner.kill()
         until_gone(tree)
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert not any(map(os.path.exists, shared))
 
 
 def test_a_forked_copy_keeps_nothing_alive(tmp_path):
