@@ -8,6 +8,7 @@ Exits with 1 if a request fails, or differs from an undisturbed one.
 """
 
 import itertools
+import secrets
 import sys
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ from tests.support import until
 from tests.support.services import client_of
 
 CALLERS = 4
+TOKEN = secrets.token_hex()
 
 
 def complete(client, stream):
@@ -49,8 +51,8 @@ def under_faults(pool):
         until(lambda: len(seconds) > enough and pool.status().leases == CALLERS, timeout=300)
 
     with (
-        Gateway(pool, whole_streams=True) as gateway,
-        client_of(gateway.url, timeout=600) as client,
+        Gateway(pool, whole_streams=True, token=TOKEN) as gateway,
+        client_of(gateway.url, api_key=TOKEN, timeout=600) as client,
         ThreadPoolExecutor(CALLERS) as threads,
     ):
         expected = complete(client, False)

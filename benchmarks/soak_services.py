@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import logging
 import random
+import secrets
 import sys
 import tempfile
 import time
@@ -24,6 +25,7 @@ from tests.support import freeze, kill
 from tests.support.services import backend, eventually, pids
 
 CALLERS, ROUNDS, ALLOWED_GROWTH_MB = 12, 10, 10
+TOKEN = secrets.token_hex()
 # The file that steers a replica, and its text.
 ORDERS = {
     "answers 500": ("fail", "500"),
@@ -103,7 +105,7 @@ class Soak:
 
 async def run(pool, folder, url, faults):
     rng, sizes, kinds = random.Random(0), [], itertools.cycle([*ORDERS, *SIGNALS, *HARMLESS])
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {TOKEN}"}) as session:
         soak = Soak(pool, folder, session, url)
         tasks = [asyncio.ensure_future(soak.call()) for _ in range(CALLERS)]
         tasks.append(asyncio.ensure_future(soak.train()))
@@ -128,7 +130,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         Pool(backend(folder), size=3, capacity=16, log_dir=folder, **quick) as pool,
-        Gateway(pool, timeout=1.5) as gateway,
+        Gateway(pool, timeout=1.5, token=TOKEN) as gateway,
     ):
         pool.wait_ready(60)
         has_failed = asyncio.run(run(pool, folder, gateway.url, faults))

@@ -8,6 +8,8 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import os
+import secrets
 import statistics
 import sys
 from pathlib import Path
@@ -67,12 +69,14 @@ def main():
     args = parser.parse_args()
     logging.getLogger("envpool_mgr").setLevel(logging.ERROR)
     backend = policy_backend(args.base_url)
+    # The client's one key passes through the gateway to the model, so it is the gateway's token.
+    key = os.environ[args.api_key_var] = os.environ.get(args.api_key_var) or secrets.token_hex()
     with contextlib.ExitStack() as stack:
         policy = Pool(backend, name="policy", size=backend.size or 2, capacity=64)
         pools = [stack.enter_context(pool) for pool in (crystal_pool(), rubric_pool(), policy)]
         for pool in pools:
             pool.wait_ready(120)
-        url = stack.enter_context(Gateway(policy)).url + ("" if args.base_url else "/v1")
+        url = stack.enter_context(Gateway(policy, token=key)).url + ("" if args.base_url else "/v1")
         client = vf.EvalClientConfig(base_url=url, api_key_var=args.api_key_var)
         context = vf.ModelContext(args.model, client)
         print(f"Policy: {args.base_url or 'scripted, and no language model'}\nWithout faults:")

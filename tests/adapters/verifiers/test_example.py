@@ -19,7 +19,8 @@ from tests.support.services import on_a_loop
 @pytest.mark.long
 def test_its_rewards_are_the_same_when_each_kind_of_server_is_killed(tmp_path):
     script = ROOT / "examples/crystal_relaxation/run.py"
-    output = cli(tmp_path, script, "--rollouts", 24, program=[sys.executable], TMPDIR=str(tmp_path))
+    variables = {"TMPDIR": str(tmp_path), "ENVPOOL_MGR_TOKEN": "sesame"}
+    output = cli(tmp_path, script, "--rollouts", 24, program=[sys.executable], **variables)
     assert (output.count("killed slot"), "All 24 rewards are the same" in output) == (3, True)
 
 
