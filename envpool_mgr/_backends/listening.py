@@ -14,12 +14,20 @@ TOKEN_VARIABLE = "ENVPOOL_MGR_TOKEN"
 CHALLENGE = {"WWW-Authenticate": 'Bearer realm="envpool-mgr"'}
 
 
+def chosen_token(token: str | None = None) -> str | None:
+    """`token`, or else the environment's, less the white space that no header can end with."""
+    token = token or os.environ.get(TOKEN_VARIABLE)
+    if token and token.isspace():
+        raise ConfigError(f"The token is only white space. Set {TOKEN_VARIABLE} to a secret.")
+    return token.strip() if token else None
+
+
 def required_token(host: str, token: str | None = None) -> str | None:
     """What a listener on `host` must ask for: `token`, or else the environment's.
 
     Raises `ConfigError` if there is none, and other machines can reach `host`.
     """
-    token = token or os.environ.get(TOKEN_VARIABLE) or None
+    token = chosen_token(token)
     try:
         loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -33,8 +41,8 @@ def required_token(host: str, token: str | None = None) -> str | None:
 
 def answer_to(challenge: str | None) -> str | None:
     """The `Authorization` for a 401 with this `WWW-Authenticate`, if it asks for our token."""
-    token = os.environ.get(TOKEN_VARIABLE)
-    return f"Bearer {token}" if token and 'realm="envpool-mgr"' in (challenge or "") else None
+    token = chosen_token() if 'realm="envpool-mgr"' in (challenge or "") else None
+    return token and f"Bearer {token}"
 
 
 def is_authorized(header: str | bytes | None, token: str | None) -> bool:

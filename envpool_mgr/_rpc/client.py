@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import os
 import weakref
 from typing import Any, SupportsFloat
 
@@ -13,7 +12,7 @@ import grpc
 import gymnasium as gym
 
 from envpool_mgr._backends.endpoint import Endpoint
-from envpool_mgr._backends.listening import TOKEN_VARIABLE
+from envpool_mgr._backends.listening import chosen_token
 from envpool_mgr._env.child.simulators import SimulatorLost
 from envpool_mgr._env.process.portable import RemoteTraceback
 from envpool_mgr._env.spec.building import current_deadlines
@@ -78,7 +77,7 @@ class GrpcEnv(gym.Env[Any, Any]):
         self._reset_timeout = seconds(
             "reset_timeout", defaults.reset_timeout if reset_timeout is None else reset_timeout
         )
-        token = token or os.environ.get(TOKEN_VARIABLE)
+        token = chosen_token(token)
         self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
         self._stream: Stream | None = None
         self._closers = contextlib.ExitStack()

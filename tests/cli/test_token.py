@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from envpool_mgr import Attached, BlockingServicePool, Gateway, HttpProbe, Pool
+from envpool_mgr import Attached, BlockingServicePool, ConfigError, Gateway, HttpProbe, Pool
 from tests.support import cli_process, services, slot_of
 from tests.support.services import noted, raw
 
@@ -45,6 +45,17 @@ def test_probes_calls_and_updates_send_it_to_a_listener_of_ours_alone(make_pool,
                 assert client.post("/work", json={"id": number}).json()["weights"] == "new"
     assert (len(noted(tmp_path)), len(noted(tmp_path, "updates"))) == (2, 1)
     assert not any(outer.status().counts.faults.values())
+
+
+def test_the_line_end_of_a_secrets_file_is_no_part_of_it(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVPOOL_MGR_TOKEN", "sesame\r\n")
+    inner = make_pool(services.backend(tmp_path))
+    with Gateway(inner) as gateway:
+        assert raw(gateway.url, "GET", "/health")[0] == 401
+        assert raw(gateway.url, "GET", "/health", **SESAME)[0] == 200
+        make_pool(Attached([gateway.url], probe=HttpProbe()), name="outer").wait_ready(60)
+    with pytest.raises(ConfigError, match="only white space"):
+        Gateway(inner, token="\n")
 
 
 def test_a_wrong_one_gets_its_refusal(make_pool, tmp_path):
