@@ -188,6 +188,7 @@ def _watch(
     output: _Output | None,
     memory: leftovers.SharedMemory,
     kills: out_of_memory.Kills,
+    folder: str | None,
 ) -> None:
     """Returns when the command has ended, or must be killed."""
     poller = select.poll()
@@ -201,6 +202,8 @@ def _watch(
         if time.monotonic() >= look_at:
             memory.look()
             kills.look()
+            if folder is not None:
+                leftovers.restore_folder(folder)
             look_at = time.monotonic() + _LOOK_SECONDS
         for fd, _ in poller.poll(min(left, _LOOK_SECONDS) * 1000):
             if fd == wake:
@@ -278,7 +281,7 @@ def main(control: int) -> None:
         for fd in passed_fds:
             os.close(fd)
         _tell(control, "started", pid)
-        _watch(control, wake, owner, pid, output, memory, kills)
+        _watch(control, wake, owner, pid, output, memory, kills, folder)
         if _has_ended(pid):
             lacked_memory = kills.are_recent()
         else:

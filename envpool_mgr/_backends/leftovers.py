@@ -33,6 +33,15 @@ def must_stay(pid: int) -> bool:
         return False
 
 
+def restore_folder(path: str) -> None:
+    """Makes it again after a cleaner, unless another user has taken the name of its parent."""
+    try:
+        if os.lstat(os.path.dirname(path)).st_uid in (0, os.getuid()):
+            os.mkdir(path, 0o700)
+    except OSError:  # it is there, or its parent is not back yet
+        pass
+
+
 def remove_folder(path: str) -> None:
     try:
         os.rmdir(path)

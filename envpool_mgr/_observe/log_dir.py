@@ -55,12 +55,10 @@ class LogDir:
         )
         self._writer: threading.Thread | None = None
         self.path = path or Path(tempfile.mkdtemp(prefix=f"envpool-mgr-{name}-"))
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            self._complain(str(error))
+        self._make()
 
     def log(self, slot: int, generation: int) -> Log:
+        self._make()
         header = _HEADER.format(slot, generation)
         return Log(self.path / f"{self._name}-{slot}.log", self._max_bytes, header, self._complain)
 
@@ -89,6 +87,14 @@ class LogDir:
         if self._disposable:
             shutil.rmtree(self.path, ignore_errors=True)
 
+    def _make(self) -> None:
+        """Again before each use, in case of a cleaner. The pool restores a temporary one."""
+        try:
+            if not self.is_temporary:
+                self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self._complain(str(error))
+
     def _finish_writing(self) -> None:
         if self._writer is not None:
             self._backlog.put(None)
@@ -101,6 +107,7 @@ class LogDir:
             self._write(*item)
 
     def _write(self, incident: Incident, tail_from: Path | None, episode: bytes | None) -> None:
+        self._make()
         if tail_from is not None:
             _add_from_log(incident, read_end(tail_from, _SEARCHED_BYTES))
         try:

@@ -40,6 +40,19 @@ def test_each_instance_has_a_folder_that_goes_with_it(make_pool, tmp_path, victi
     assert not second.parent.exists()
 
 
+@pytest.mark.parametrize("with_its_parent", [False, True])
+def test_a_folder_that_a_cleaner_has_removed_comes_back(make_pool, tmp_path, with_its_parent):
+    pool = make_pool(littering(tmp_path))
+    folder = tmpdir_of(slot_of(pool).pid)
+    with pool.lease() as lease:
+        (folder.parent if with_its_parent else folder).rename(tmp_path / "removed")
+        until(folder.exists)
+        assert lease.lost is None
+    assert {each.stat().st_mode & 0o777 for each in (folder, folder.parent)} == {0o700}
+    pool.close()
+    assert not folder.parent.exists()
+
+
 def test_the_users_own_tmpdir_stands(make_pool, tmp_path):
     (own := tmp_path / "own").mkdir()
     pool = make_pool(littering(tmp_path, env={"TMPDIR": own}))

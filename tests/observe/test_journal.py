@@ -115,6 +115,17 @@ def test_a_bad_log_disk_costs_one_warning(make_pool, make_env, tmp_path, caplog,
     assert sum("Cannot write the logs" in line for line in warnings_in(caplog)) == 1
 
 
+def test_a_log_dir_that_a_cleaner_has_removed_is_made_again(make_pool, tmp_path, caplog):
+    pool = make_pool()
+    pool.log_dir.rename(tmp_path / "removed")
+    os.kill(slot_of(pool).pid, signal.SIGKILL)
+    until_replaced(pool)
+    pool.close()
+    assert [incident.kind for incident in read_incidents(pool.log_dir)] == ["exited"]
+    assert "generation" in (pool.log_dir / "pool-0.log").read_text()
+    assert not any("Cannot write the logs" in line for line in warnings_in(caplog))
+
+
 def test_a_flood_of_output_is_bounded_and_its_end_is_kept(make_pool):
     flood = "import time; print('x' * 20_000_000); print('the end'); time.sleep(600)"
     command = Command([sys.executable, "-Sc", flood], probe=lambda at: True)
