@@ -2,7 +2,8 @@
 
 Run it with `make soak`. The servers are stand-ins that count the steps they are sent, so a lost,
 repeated or misrouted step shows. Half of the holders resume, and meet further faults in
-their replays. Exits with 1 unless all faults are survived, no step is wrong
+their replays. Between episodes and within them, the holders change their envs in four ways, and each
+step shows whether all of that is there. Exits with 1 unless all faults are survived, no step is wrong
 and nothing grows.
 """
 
@@ -46,7 +47,7 @@ class Victim(stub.Client):
 
     def __init__(self, endpoint, folder):
         super().__init__(endpoint)
-        self.folder = folder
+        self.folder, self.level, self.stage, self.weights, self.map = folder, 0, 0, {}, None
         # Raises, and so ends the soak, if another client has this server.
         self.lock = Path(folder, f"lock-{endpoint.port}").open("w")  # noqa: SIM115
         fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -55,6 +56,19 @@ class Victim(stub.Client):
         observation, _ = super().reset(**kwargs)
         self.server, self.frame = int(observation[0]), 0
         return observation, {}
+
+    def next_stage(self):
+        self.stage += 1
+
+    def set_weight(self, name, weight):
+        self.weights[name] = weight
+
+    def set_map(self, name):
+        self.ask("ping")
+        self.map = name
+
+    def action_masks(self):
+        return self.ask("ping")[1] >= 0
 
     def step(self, action):
         if action:
@@ -77,13 +91,37 @@ class Victim(stub.Client):
                 raise ConnectionResetError("dropped")
         observation, *rest, _ = super().step(0)
         self.frame += action != "frame repeats"
-        return observation * (np.nan if action == "NaN" else 1), *rest, {"frame": self.frame}
+        settings = {name: getattr(self, name) for name in ("level", "stage", "weights", "map")}
+        info = {"frame": self.frame, "settings": settings}
+        return observation * (np.nan if action == "NaN" else 1), *rest, info
 
 
-def episode(env, folder, plans, counts):
+def change(env, settings, rng):
+    """Changes the env, and our own record of how it must be."""
+    number = rng.randrange(5)
+    match rng.randrange(5):
+        case 0:
+            env.unwrapped.level = settings["level"] = number
+        case 1:
+            env.get_wrapper_attr("next_stage")()
+            settings["stage"] += 1
+        case 2:
+            env.unwrapped.set_weight(name := rng.choice("ab"), number)
+            settings["weights"][name] = number
+        case 3:
+            env.unwrapped.set_map(f"town {number}")
+            settings["map"] = f"town {number}"
+        case 4:
+            env.unwrapped.action_masks()
+
+
+def episode(env, folder, plans, counts, settings, rng):
     """Plays one episode. `plans` has the faults for each try of a step, by its number."""
+    change(env, settings, rng)
     last, _ = env.reset()
     for step in range(1, 6):
+        if step == 2:
+            change(env, settings, rng)
         action, known = 0, env.last_fault
         if step in plans:
             (action := Path(folder, f"plan-{os.getpid()}-{step}")).write_text(
@@ -104,12 +142,14 @@ def episode(env, folder, plans, counts):
         counts.update({"steps": 1, "resumed": fault is not None})
         is_in_place = observation[0] == last[0] if fault is None else fault.resumed
         counts["wrong steps"] += not is_in_place or observation[1] != step
+        counts["wrong settings"] += info["settings"] != settings
         last = observation
 
 
 def holder(pool, folder, seed, pipe):
     logging.disable()
     rng, counts, resumes = random.Random(seed), Counter(), seed % 2 == 1
+    settings = {"level": 0, "stage": 0, "weights": {}, "map": None}
     with ResilientEnv(
         lambda endpoint: Victim(endpoint, folder),
         pool=pool,
@@ -127,8 +167,8 @@ def holder(pool, folder, seed, pipe):
                 if resumes and rng.random() < 0.3:
                     plans[1] = ["", rng.choice(list(FAULTS))]
                     counts["faults in a replay"] += 1
-                episode(env, folder, plans, counts)
-                episode(env, folder, {}, counts)
+                episode(env, folder, plans, counts, settings, rng)
+                episode(env, folder, {}, counts, settings, rng)
             pipe.send(counts)
 
 
@@ -182,12 +222,18 @@ def main():
         restarts = pool.status().restarts
 
     print(f"\n{time.monotonic() - started:.0f} s, {HOLDERS} holders, {restarts} server restarts")
-    for name, number in {"wrong steps": 0, "unprovoked time-outs": 0, **counts}.items():
+    for name, number in {
+        "wrong steps": 0,
+        "wrong settings": 0,
+        "unprovoked time-outs": 0,
+        **counts,
+    }.items():
         print(f"{name:22}{number}")
     for name in ALLOWED_GROWTH:
         print(f"{name:22}{sizes[0][name]} -> {sizes[-1][name]}")
     grown = any(sizes[-1][name] - sizes[0][name] > most for name, most in ALLOWED_GROWTH.items())
-    sys.exit(bool(grown or counts["wrong steps"] or counts["survived"] != counts["injected"]))
+    wrong = counts["wrong steps"] + counts["wrong settings"]
+    sys.exit(bool(grown or wrong or counts["survived"] != counts["injected"]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""PPO under one seeded schedule of kills, freezes and hangs, on servers that take 5 s to boot.
+"""PPO under seeded schedules of kills, freezes and hangs, on servers that take 5 s to boot.
 
 Each contender first runs undisturbed, which gives its own fault-free rate.
 """
@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from envpool_mgr.extend import Process
 CONTENDERS = {
     "defaults": "RLlib, defaults",
     "tuned": "RLlib, tuned",
-    "untuned": "envpool-mgr, a spare, defaults",
+    "untuned": "envpool-mgr, a spare, no option",
     "bare": "envpool-mgr, no spare, auto",
     "spare": "envpool-mgr, a spare, auto",
     "resume": "envpool-mgr, that and resume",
@@ -35,9 +36,12 @@ MARKERS = {
 }
 
 
-def schedule(seconds):
+def schedule(seconds, seed):
     """The time, the signal and the choice of victim for each fault."""
-    rng, kinds = random.Random(0), (signal.SIGKILL, signal.SIGUSR1, signal.SIGSTOP, signal.SIGUSR1)
+    rng, kinds = (
+        random.Random(seed),
+        (signal.SIGKILL, signal.SIGUSR1, signal.SIGSTOP, signal.SIGUSR1),
+    )
     slots = enumerate(range(0, seconds - 14, 15))
     return [(start + rng.uniform(2, 8), kinds[n % 4], rng.random()) for n, start in slots]
 
@@ -65,7 +69,7 @@ def iterations(folder):
     return np.array([json.loads(line) for line in path.open()] if path.exists() else [])
 
 
-def run(name, seconds):
+def run(name, seconds, seed):
     """Rows of time, real and false steps learned, and steps made; and how many faults hit."""
     with tempfile.TemporaryDirectory() as where:
         folder = Path(where)
@@ -78,7 +82,7 @@ def run(name, seconds):
                     sys.exit(f"{name} did not start: {ending and ending.log_tail}")
             time.sleep(CALM_SECONDS)
             began, hits = time.time(), 0
-            for at, number, choice in schedule(seconds):
+            for at, number, choice in schedule(seconds, seed):
                 time.sleep(max(0, began + at - time.time()))
                 hits += strike(folder, number, choice)
             time.sleep(max(0, began + seconds - time.time()))
@@ -91,14 +95,13 @@ def chart(runs, seconds, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    for (name, rows), colour in zip(
-        runs.items(), ("0.6", "C1", "C4", "C9", "C0", "C2"), strict=False
-    ):
+    colours = dict(zip(CONTENDERS, ("0.6", "C1", "C4", "C9", "C0", "C2"), strict=True))
+    for name, rows in runs.items():
         steps = rows[:, 1] - np.interp(0, rows[:, 0], rows[:, 1])
         times, steps = [*rows[:, 0], seconds], [*steps, steps[-1]]
-        axes.step(times, steps, where="post", color=colour, label=CONTENDERS[name])
+        axes.step(times, steps, where="post", color=colours[name], label=CONTENDERS[name])
     for number, (marker, label) in MARKERS.items():
-        times = [at for at, kind, _ in schedule(seconds) if kind == number]
+        times = [at for at, kind, _ in schedule(seconds, 0) if kind == number]
         where = axes.get_xaxis_transform()
         axes.plot(times, [0.02] * len(times), f"k{marker}", transform=where, label=label)
     axes.set(xlabel="seconds", ylabel="steps that reached the learner", xlim=(0, seconds))
@@ -107,25 +110,36 @@ def chart(runs, seconds, path):
     figure.savefig(path, dpi=110)
 
 
+def figures(rows, hits, seconds):
+    """Calm steps a second, the share of that kept, faults, steps lost, and false transitions."""
+    calm = rows[rows[:, 0] <= 0]
+    rate = (calm[-1, 1] - calm[0, 1]) / (calm[-1, 0] - calm[0, 0])
+    kept = (rows[-1, 1] - calm[-1, 1]) / (rate * (seconds - calm[-1, 0]))
+    lost = (rows[-1, 3] - rows[-1, 1]) - (calm[-1, 3] - calm[-1, 1])
+    return rate, kept, hits, lost, rows[-1, 2]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=120, help="under faults, for each")
-    parser.add_argument("--only", choices=CONTENDERS)
-    parser.add_argument("--chart", help="a PNG file to draw")
+    parser.add_argument("--seconds", type=int, default=300, help="under faults, for each run")
+    parser.add_argument("--schedules", type=int, default=3, help="a figure is their median")
+    parser.add_argument("--at-once", type=int, default=1, help="how many runs go side by side")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--chart", help="a PNG file, in which to draw the first schedule")
     args = parser.parse_args()
-    print(f"{'':30} calm steps/s  kept  faults  steps lost  false transitions")
-    runs = {}
-    for name in [args.only] if args.only else CONTENDERS:
-        rows, hits = run(name, args.seconds)
-        runs[name], calm = rows, rows[rows[:, 0] <= 0]
-        rate = (calm[-1, 1] - calm[0, 1]) / (calm[-1, 0] - calm[0, 0])
-        kept = (rows[-1, 1] - calm[-1, 1]) / (rate * (args.seconds - calm[-1, 0]))
-        lost = (rows[-1, 3] - rows[-1, 1]) - (calm[-1, 3] - calm[-1, 1])
-        target = f"  target 90%: {'met' if kept >= 0.9 else 'MISSED'}" if name == "spare" else ""
-        figures = f"{rate:12.0f} {kept:5.0%} {hits:7} {lost:11.0f} {rows[-1, 2]:18.0f}"
-        print(f"{CONTENDERS[name]:30} {figures}{target}", flush=True)
+    print(f"{'':32} calm steps/s  kept  faults  steps lost  false transitions  kept in each")
+    with ThreadPoolExecutor(args.at_once) as threads:
+        seeds = range(args.schedules)
+        runs = {
+            n: [threads.submit(run, n, args.seconds, seed) for seed in seeds] for n in args.only
+        }
+        for name, futures in runs.items():
+            each = np.array([figures(*future.result(), args.seconds) for future in futures])
+            rate, kept, hits, lost, _ = np.median(each, axis=0)
+            row = f"{rate:12.0f} {kept:5.0%} {hits:7.0f} {lost:11.0f} {each[:, 4].max():18.0f} "
+            print(f"{CONTENDERS[name]:32} {row}", *(f"{k:.1%}" for k in each[:, 1]), flush=True)
     if args.chart:
-        chart(runs, args.seconds, args.chart)
+        chart({name: each[0].result()[0] for name, each in runs.items()}, args.seconds, args.chart)
 
 
 if __name__ == "__main__":

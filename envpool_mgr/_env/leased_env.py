@@ -102,6 +102,7 @@ class LeasedEnv:
         self.seed: int | None = None
         self.episodes, self._limits, self._born = 0, host.plan.recycle, host.now()
         self._measure_at = self._began = 0.0
+        self._shown_at = -math.inf
         self._is_built = self.has_had_reset = self._had_bad_data = False
         self._options: BuildOptions | None = None
         self._deadline = Deadline(host.now(), host.plan.import_timeout)
@@ -124,7 +125,7 @@ class LeasedEnv:
 
     def hand_to(self, owner: Owner) -> None:
         self._owner, self._counts = owner, owner.counts
-        self._observe_step = owner.counts.calls["step"].observe
+        self._durations = owner.counts.calls["step"]
         # Its first step may have to warm up, and so never gets a learned deadline.
         self._steps_before = -1 if self.episodes else owner.counts.steps
 
@@ -208,7 +209,8 @@ class LeasedEnv:
         if self._limits and not self.episodes:
             self._limits = self._limits.staggered(rng())
         self.episodes += 1
-        self._show_deadline()
+        if self._now() >= self._shown_at + 1:
+            self._show_deadline()
 
     # These two are the healthy step, which takes microseconds. So they spare every call.
 
@@ -230,7 +232,7 @@ class LeasedEnv:
             return None
         self.state = "ready"
         counts = self._counts
-        self._observe_step(took := self._stopwatch() - self._began)
+        self._durations.observe(took := self._stopwatch() - self._began)
         if took > counts.slowest_step:
             counts.slowest_step = took
         counts.steps += 1
@@ -251,7 +253,7 @@ class LeasedEnv:
             self._early = await self._conclude("step", borrow=borrow)
             return cast(Step, self.take_step(0.0, borrow))
         except Faulted:
-            self._observe_step(self._stopwatch() - self._began)
+            self._durations.observe(self._stopwatch() - self._began)
             raise
         finally:
             self._early = None
@@ -441,7 +443,7 @@ class LeasedEnv:
         )
 
     def _show_deadline(self) -> None:
-        timing = self._owner.timing
+        timing, self._shown_at = self._owner.timing, self._now()
         self._counts.step_deadline = timing.settled(
             timing.deadline("step", self._now()), self._host.hangs
         ).seconds

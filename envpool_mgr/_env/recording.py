@@ -15,7 +15,7 @@ from envpool_mgr._env.setup import Call, Carried, Change, Setup, size_of
 MOST_STEPS, MOST_BYTES = 100_000, 32 * 2**20
 # Its size is estimated from one entry in so many, or more often if they are large.
 _LOOK_ENTRIES, _LOOK_BYTES = 256, 2**20
-_RECENT_ACTIONS = 10
+_FIRST_LOOK, _RECENT_ACTIONS = 16, 10
 _UNCHANGING = frozenset([int, float, bool, str, bytes, np.int64, np.int32, np.float32, np.float64])
 
 
@@ -58,7 +58,7 @@ class Recording:
         self.snapshot: Snapshot | None = None
         self.gap: str | None = None
         self._digests: list[Digest] = []
-        self._look_at, self.due_at = 1, 0
+        self._look_at, self.due_at = _FIRST_LOOK, 0 if digester else _FIRST_LOOK
         # How many steps from the start are gone, since a snapshot has made up for them.
         self._dropped = self._measured = self._bytes = 0
 

@@ -142,11 +142,13 @@ class ProcessWorker:
 
     def receive(self, patience: float = 0.0, borrow: bool = False) -> Answer | None:
         reply = self._channel.receive(patience)
-        if reply == STEP or reply == STEP_WITH_INFO:  # noqa: SIM109  (this is the step path)
-            self._has_info = has_info = reply != STEP
-            info = self._infos.get(None) if has_info else {}
-            step: Answer = self._results.get(None, borrow) + (info,)  # noqa: RUF005
-            self.is_idle = True
+        if reply == STEP:
+            step: Answer = self._results.get(None, borrow) + ({},)  # noqa: RUF005  (the step path)
+            self.is_idle, self._has_info = True, False
+            return step
+        if reply == STEP_WITH_INFO:
+            step = self._results.get(None, borrow) + (self._infos.get(None),)  # noqa: RUF005
+            self.is_idle = self._has_info = True
             return step
         if not reply:
             return None if reply is None else self._crash()
