@@ -2,9 +2,8 @@
 
 Run it with `make soak`. The servers are stand-ins that count the steps they are sent, so a lost,
 repeated or misrouted step shows. Half of the holders resume, and meet further faults in
-their replays. Between episodes and within them, the holders change their envs in four ways, and each
-step shows whether all of that is there. Exits with 1 unless all faults are survived, no step is wrong
-and nothing grows.
+their replays. The holders change their envs in four ways, and each step shows whether all of that
+is there. Exits with 1 unless all faults are survived, no step is wrong and nothing grows.
 """
 
 import argparse

@@ -125,7 +125,7 @@ def _play(env: ResilientEnv, episode: EpisodeFile) -> int:
             if operation == "reset":
                 env.reset(seed=args[0], options=args[1])
             elif operation != "step":
-                env._run(env._guard.adopt(Change(Call(operation, args))))
+                env._run(env._requests.adopt(Change(Call(operation, args))))
             else:
                 steps += 1
                 if any(env.step(args[0])[2:4]):

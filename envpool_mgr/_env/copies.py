@@ -11,6 +11,7 @@ import numpy as np
 
 from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.messages import Origin
+from envpool_mgr._env.requests import Requests
 from envpool_mgr._env.setup import Call, Change
 from envpool_mgr._errors import InstanceLost
 from envpool_mgr._pickling import dumps, loads, pickled
@@ -34,8 +35,9 @@ class Copies:
         generator: Stands for the env's `np_random`.
     """
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._held, self.are_out = guard, dict[str, _Copy](), False
+    def __init__(self, guard: Guard, requests: Requests) -> None:
+        self._guard, self._requests = guard, requests
+        self._held, self.are_out = dict[str, _Copy](), False
         self.generator = np.random.default_rng()
         # The state that the generator has got from the env, until the env's next call.
         self._lent_state: Any = None
@@ -54,7 +56,7 @@ class Copies:
         """Until the env's next call, the generator goes on where the env's stands."""
         if self._lent_state is None and self._guard.running is not None:
             state = await _unless_lost(
-                lambda: self._guard.ask(Call("random_state"), repeatable=False)
+                lambda: self._requests.ask(Call("random_state"), repeatable=False)
             )
             if state is not None and state["bit_generator"] == "PCG64":
                 self.generator.bit_generator.state = self._lent_state = state
@@ -67,7 +69,7 @@ class Copies:
             self.reseed(int(self.generator.integers(2**63)))
             if state != lent and self._guard.running is not None:
                 call = Call("random_state", (state,))
-                await _unless_lost(lambda: self._guard.change(call, Change(call), lasts=False))
+                await _unless_lost(lambda: self._requests.change(call, Change(call), lasts=False))
         for name, copy in list(self._held.items()):
             if not (of_all or copy.is_new or len(copy.data) <= _SMALL_BYTES):
                 continue
@@ -75,7 +77,7 @@ class Copies:
             is_kept = sys.getrefcount(copy.value) > 2
             if (data := pickled(f"The value for {name!r}", copy.value)) != copy.data:
                 change = Change(Call("edit", (name, loads(data))), name)
-                copy.origin = await self._guard.change(
+                copy.origin = await self._requests.change(
                     Call("edit", (name, data, copy.origin)), change
                 )
             if is_kept and copy.origin is not None:

@@ -20,6 +20,7 @@ from envpool_mgr._env.host import Host
 from envpool_mgr._env.inner_object import InnerObject
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.outside import adapt_what_is_imported
+from envpool_mgr._env.requests import Requests
 from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
@@ -105,6 +106,7 @@ class ResilientEnv(gym.Env[Any, Any]):
     _patience: float
     _plan: EnvPlan
     _reporter: Any
+    _requests: Requests
     _servers: list[MetricsServer]
     _shown: Description
     _view: Any
@@ -193,7 +195,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         return self._run(self._render())
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return name in _OWN_ATTRIBUTES or self._run(self._guard.ask(Call("has_attr", (name,))))
+        return name in _OWN_ATTRIBUTES or self._run(self._requests.ask(Call("has_attr", (name,))))
 
     def get_wrapper_attr(self, name: str) -> Any:
         """The inner env's attribute. An edit of it, or a call, takes effect in the env.
@@ -249,7 +251,8 @@ class ResilientEnv(gym.Env[Any, Any]):
         self._finalizer = weakref.finalize(self, self._guard.drop)
         self._servers = []
         self._frame = self._met = None
-        self._copies, self._view = Copies(self._guard), lambda: None
+        self._requests = Requests(host, self._guard)
+        self._copies, self._view = Copies(self._guard, self._requests), lambda: None
         adapt_what_is_imported()
         _open_guards().add(self._guard)
         after_fork(self, ResilientEnv._leave_to_parent)
@@ -280,7 +283,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         await self._copies.send_edits()
         if self._guard.running is not None or not self._guard.episodes.number:
             try:
-                self._frame = await self._guard.ask(Call("render"), repeatable=False)
+                self._frame = await self._requests.ask(Call("render"), repeatable=False)
             except InstanceLost:
                 return [] if isinstance(self._frame, list) else self._frame
         return self._frame
@@ -289,7 +292,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         if name in _OWN_ATTRIBUTES:
             return getattr(self, name)
         await self._copies.send_edits()
-        found = await self._guard.ask(Call("get_attr", (name,)))
+        found = await self._requests.ask(Call("get_attr", (name,)))
         if found.kind == "function":
             return lambda *args, **kwargs: self._run(self._call(name, args, kwargs))
         if found.kind == "copy":
@@ -298,7 +301,9 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     async def _set(self, name: str, value: Any, force: bool) -> bool:
         await self._copies.send_edits()
-        if (is_set := await self._guard.set_attribute(name, value, force)) and name in _DESCRIBED:
+        if (
+            is_set := await self._requests.set_attribute(name, value, force)
+        ) and name in _DESCRIBED:
             vars(self)[name] = value
         return is_set
 
@@ -307,13 +312,15 @@ class ResilientEnv(gym.Env[Any, Any]):
             return await self._render()
         if name not in _OWN_ATTRIBUTES:
             await self._copies.send_edits()
-            return await self._guard.call_method(name, args, kwargs, or_get=or_get)
+            return await self._requests.call_method(name, args, kwargs, or_get=or_get)
         own = getattr(self, name)
         return own if or_get and not callable(own) else own(*args, **kwargs)
 
     async def _is_wrapped(self, kind: type) -> bool:
         """By name, since to unpickle the class could import a whole trainer there."""
-        return bool(await self._guard.ask(Call("is_wrapped", (kind.__module__, kind.__qualname__))))
+        return bool(
+            await self._requests.ask(Call("is_wrapped", (kind.__module__, kind.__qualname__)))
+        )
 
     async def _close(self) -> None:
         while self._servers:

@@ -1,4 +1,4 @@
-"""One wrapper's requests, each tried on one env after another. It does no I/O."""
+"""One wrapper's episodes, each begun on whichever env works. It does no I/O."""
 
 from __future__ import annotations
 
@@ -12,21 +12,19 @@ from typing import Any, TypeVar
 from gymnasium.error import ResetNeeded
 
 from envpool_mgr._core.commands import Reason
-from envpool_mgr._env.child.attributes import refill
 from envpool_mgr._env.deadlines import Timing
 from envpool_mgr._env.episode import Episodes, Seeds
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised, Step, Symptom
 from envpool_mgr._env.giving_up import POISON_INSTANCES, Attempts, ResetInput
 from envpool_mgr._env.host import Host
 from envpool_mgr._env.leased_env import Journal, LeasedEnv
-from envpool_mgr._env.messages import Found
 from envpool_mgr._env.process.worker import KILL_SECONDS
 from envpool_mgr._env.resume import Request, Resumer
-from envpool_mgr._env.setup import Call, Change, attribute_change, changes_of, is_setter
+from envpool_mgr._env.setup import Call
 from envpool_mgr._env.standbys import Standbys, Ticket
 from envpool_mgr._env.succession import Succession
 from envpool_mgr._env.wear import Wear
-from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost, PoolUnavailable
+from envpool_mgr._errors import ConfigError, EnvPoolError, PoolUnavailable
 
 T = TypeVar("T")
 
@@ -65,7 +63,7 @@ class Guard:
         """Finds the spaces. It builds an env only if nobody knows them."""
         if not await self.envs.spaces.recall(self._host):
             await self._retry("build", self.envs.find_spaces)
-            await self._let_go_of_lease()
+            await self.let_go_of_lease()
 
     async def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
         envs, episodes, began = self.envs, self.episodes, self._host.stopwatch()
@@ -92,7 +90,7 @@ class Guard:
 
         try:
             step = await self._trade(ticket) if ticket else None
-            step = step or await self._on_env(given, attempt)
+            step = step or await self.on_env(given, attempt)
         finally:
             self.counts.calls["reset"].observe(took := self._host.stopwatch() - began)
         env = envs.env
@@ -129,60 +127,13 @@ class Guard:
                     raise
                 failure, action = caught, env.recording.take_last_action()
             if isinstance(failure, Faulted):
-                return await self._resume(failure, step_again) or self._invent_step()
+                return await self.resume(failure, step_again) or self._invent_step()
             return await self._try_step_again(failure, env, step_again)
         except Faulted:
             return self._invent_step()
         except Raised:
             env.recording.spoil("a call in it has raised")
             raise
-
-    async def ask(self, call: Call, *, repeatable: bool = True) -> Any:
-        """For a call that changes nothing. Raises `InstanceLost` if it meets a fault, or two."""
-        return await self._request(call.operation, lambda env: self._call(env, call), repeatable)
-
-    async def call_method(self, name: str, args: Any, kwargs: Any, *, or_get: bool = False) -> Any:
-        """Keeps what it changes. After a fault it is made once more, on a replacement."""
-
-        async def request(env: LeasedEnv) -> Any:
-            result, effects, filled = await self._call(
-                env, Call("call_method", (name, args, kwargs, or_get))
-            )
-            if any(effects) or is_setter(name):
-                made = Call("call_method", (name, *self._host.copy_of((args, kwargs))))
-                changes = changes_of(made, effects)
-                self._keep(env, changes, [Change(made)] if effects.has_drawn else changes)
-            for key, value in filled.items():
-                refill(args[key] if isinstance(key, int) else kwargs[key], value)
-            return result
-
-        return await self._request("call_method", request, True)
-
-    async def change(self, call: Call, change: Change, *, lasts: bool = True) -> Any:
-        """Makes a call, and keeps `change` for it unless it answers with a false value."""
-
-        async def request(env: LeasedEnv) -> Any:
-            if answer := await self._call(env, call):
-                self._keep(env, [change] * lasts, [change])
-            return answer
-
-        return await self._request(call.operation, request, lasts)
-
-    async def set_attribute(self, name: str, value: Any, force: bool) -> bool:
-        change = attribute_change(name, self._host.copy_of(value, f"The value for {name!r}"))
-        # A wrapper that has not begun must not wait for a server that its own script holds.
-        is_unused = force and not self.episodes.number and self.envs.ready() is None
-        if is_unused and not await self._host.has_room():
-            self.envs.add([change], made_in=None)
-            return True
-        return bool(await self.change(Call("set_attr", (name, value, force)), change))
-
-    async def adopt(self, change: Change) -> None:
-        """For a change that was made in another run."""
-        self.envs.add([change], made_in=None)
-        if self.running is not None:
-            with contextlib.suppress(Faulted):
-                await self.envs.open(0.0, has_run=False)
 
     async def close(self, *, is_asked: bool = True) -> None:
         self.running = None
@@ -247,7 +198,9 @@ class Guard:
 
     # Trying one env after another
 
-    async def _on_env(self, what: object, request: Request[T]) -> T:
+    async def on_env(self, what: object, request: Request[T]) -> T:
+        """Tries the request on one env after another, for up to `acquire_timeout`."""
+
         async def attempt(until: float) -> T:
             return await request(await self.envs.open(until, has_run=self.episodes.number > 0))
 
@@ -397,54 +350,11 @@ class Guard:
         env.recording.begin(step, setup.carried)
         return step
 
-    async def _request(self, operation: str, request: Request[T], repeatable: bool) -> T:
-        async def attempt(env: LeasedEnv) -> list[T]:
-            may_resume = self.plan.resume and self.running is not None
-
-            async def listed(env: LeasedEnv) -> list[T]:
-                return [await request(env)]
-
-            try:
-                return await listed(env)
-            except Faulted as caught:
-                faulted = caught
-            return (may_resume and await self._resume(faulted, listed)) or []
-
-        try:
-            results = await self._on_env(operation, attempt)
-            if not results and repeatable:
-                if operation == "call_method":  # an env that is kept may have run part of it
-                    self.envs.dismiss("worked")
-                results = await self._on_env(operation, attempt)
-        except Exception:
-            await self._let_go_of_lease()
-            raise
-        await self._let_go_of_lease()
-        if not results:
-            raise InstanceLost(f"The env was lost: {self.last_fault}.")
-        return results[0]
-
-    async def _call(self, env: LeasedEnv, call: Call) -> Any:
-        """The caller takes a replacement for an env that has been reset, and may ask for more."""
-        is_new = self.episodes.number and not env.has_had_reset
-        try:
-            [answer] = await env.call(call)
-            is_unset = type(answer) is Found and answer.kind == "value" and answer.value is None
-            if not (is_new and is_unset):
-                return answer
-        except Raised:
-            if env.is_over or not is_new:
-                raise
+    async def reset_for_answer(self, env: LeasedEnv) -> None:
         self._reset_for_answer = env
         await env.try_reset(self._seeds.derive(0))
-        return (await env.call(call))[0]
 
-    def _keep(self, env: LeasedEnv, changes: list[Change], in_replay: list[Change]) -> None:
-        self.envs.add(changes, made_in=env)
-        if self.running is env or env.give_up_at < math.inf:
-            env.recording.add_changes(in_replay)
-
-    async def _let_go_of_lease(self) -> None:
+    async def let_go_of_lease(self) -> None:
         """Before its first episode a wrapper is in nobody's way: most are built long before use."""
         self.settle()
         if self.plan.pool is not None and not self.episodes.number:
@@ -454,7 +364,9 @@ class Guard:
             elif not setup.incomplete:  # or no other env could be the same
                 env.offer()
 
-    async def _resume(self, faulted: Faulted, redo: Request[T]) -> T | None:
+    async def resume(self, faulted: Faulted, redo: Request[T]) -> T | None:
+        """The answer to the request that has met the fault, or None if its episode stays cut."""
+
         def ended(fault: Fault) -> None:
             self.last_fault, self.running = fault, self.envs.env if fault.resumed else None
 

@@ -25,6 +25,7 @@ from envpool_mgr._env.recording import Recording, copy_of
 from envpool_mgr._env.setup import Call, Change, Setup
 from envpool_mgr._env.spec.building import BuildOptions
 from envpool_mgr._env.spec.recipe import Description
+from envpool_mgr._env.turns import Turn
 from envpool_mgr._env.verdict import judge, with_actions, with_server
 from envpool_mgr._env.watch import watch
 from envpool_mgr._observe.counts import Counts
@@ -110,8 +111,7 @@ class LeasedEnv:
         self._early = loaded
         # Whichever thread pops this decides what becomes of a lease that is on offer.
         self._offer: list[None] = []
-        # Without a pool, the envs of a vector env are built in the order of their indices.
-        self._turns = None if host.plan.pool else host.turns.next()
+        self._turns: tuple[Turn, Turn] | None = None
         self.hand_to(owner)
 
     @classmethod
@@ -131,6 +131,10 @@ class LeasedEnv:
 
     # Coming up
 
+    def queue_up(self) -> None:
+        """Takes its turn to be built now, so that a vector env's first envs keep their order."""
+        self._turns = self._host.turns.next()
+
     async def lease(self, earlier: Iterable[LeasedEnv], until: float) -> None:
         """It follows the imports, which need no server. An earlier env may hold a port or a GPU."""
         await self._conclude("build")
@@ -145,8 +149,9 @@ class LeasedEnv:
         self._enter("building")
         endpoint = self.claim.endpoint if self.claim else None
         self._options = dataclasses.replace(options, endpoint=endpoint)
+        patience = self._plan.import_timeout if self._turns else 0.0
         before, turn = self._turns = self._turns or self._host.turns.next()
-        await before.wait_out(self._plan.import_timeout * options.describes, self._now)
+        await before.wait_out(patience, self._now)
         turn.began.set()
         self._send(Call("build", (self._options,)), "build")
         [self.description] = await self._conclude("build")
@@ -175,10 +180,8 @@ class LeasedEnv:
         self._enter("calling")
         if operation == "reset":
             seed, options, has_input = call.args
-            call, limit = (
-                Call("reset", (seed, options)),
-                "reset" if self.episodes else "first reset",
-            )
+            call = Call("reset", (seed, options))
+            limit = "reset" if self.episodes else "first reset"
             self.has_had_reset, self.seed = True, self.seed if seed is None else seed
         self._send(call, limit)
         answer = await self._conclude("replay" if is_replayed else operation, has_input=has_input)
@@ -444,9 +447,8 @@ class LeasedEnv:
 
     def _show_deadline(self) -> None:
         timing, self._shown_at = self._owner.timing, self._now()
-        self._counts.step_deadline = timing.settled(
-            timing.deadline("step", self._now()), self._host.hangs
-        ).seconds
+        deadline = timing.deadline("step", self._shown_at)
+        self._counts.step_deadline = timing.settled(deadline, self._host.hangs).seconds
 
     def _send(self, call: Call, limit: float | str) -> None:
         self._set_deadline(limit)

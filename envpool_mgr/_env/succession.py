@@ -65,6 +65,8 @@ class Succession:
 
     async def find_spaces(self, until: float) -> None:
         env = self.env = await LeasedEnv.start(self._host, self._owner)
+        if self._host.plan.pool is None:  # or it might keep the next waiting for a server
+            env.queue_up()
         await env.lease(self._in_the_way(), until)
         if not await self.spaces.recall(self._host):  # another wrapper may have been quicker
             await self.open(until, has_run=False)

@@ -10,7 +10,6 @@ from typing import Any
 from envpool_mgr._env.digests import Digester
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import Raised, Step
-from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.setup import Call, Change
 from envpool_mgr._errors import InstanceLost
 
@@ -31,7 +30,7 @@ def replaying(env: ResilientEnv) -> Iterator[None]:
 
     async def reset(seed: int | None, options: dict[str, Any] | None) -> Step:
         guard.plan = plan
-        generator = await _generator(guard) if seed is None else []
+        generator = await _generator(env) if seed is None else []
         step = await own_reset(seed, options)
         recording = guard.episodes.recording
         assert recording is not None
@@ -49,10 +48,10 @@ def replaying(env: ResilientEnv) -> Iterator[None]:
         vars(env).pop("_reset", None)
 
 
-async def _generator(guard: Guard) -> list[Change]:
+async def _generator(env: ResilientEnv) -> list[Change]:
     """What gives a fresh env the generator of the present one, if that can be had."""
-    if guard.envs.ready() is not None or guard.plan.pool is None:
+    if env._guard.envs.ready() is not None or env._plan.pool is None:
         with contextlib.suppress(InstanceLost, Raised):
-            state = await guard.ask(Call("random_state"), repeatable=False)
+            state = await env._requests.ask(Call("random_state"), repeatable=False)
             return [Change(Call("random_state", (state,)))]
     return []

@@ -115,7 +115,7 @@ def test_the_budget_ends_only_a_run_in_which_hardly_an_episode_is_whole(whole_in
 @pytest.mark.parametrize("sequel", ["ok", "raise"])
 def test_with_no_server_to_spare_the_suspect_gives_up_its_own(sequel):
     world = started({"reset": f"ok raise {sequel}"})
-    world.claims[0].reclaimed.set()
+    world.at(0.05, world.claims[0].reclaimed.set)
     with pytest.raises(Bug) if sequel == "raise" else contextlib.nullcontext():
         world.reset()
     assert (world.reset()[0][0], world.claims[0].outcome) == (1, "worked")

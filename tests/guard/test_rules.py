@@ -195,7 +195,7 @@ def test_a_lease_that_is_asked_back_during_an_early_call_goes_back_after_it():
 
 def test_an_attribute_that_the_env_refuses_is_not_set_on_replacements():
     world = described()
-    assert not world.run(world.guard.set_attribute("absent", 1, False))
+    assert not world.run(world.requests.set_attribute("absent", 1, False))
     assert world.guard.envs.setup.changes == ()
 
 

@@ -119,13 +119,20 @@ def test_a_method_that_meets_a_fault_is_answered_by_the_replacement_and_the_next
 
 def test_a_change_from_another_run_reaches_the_running_env_or_the_next():
     world = described(fates(apply="ok bug"))
-    world.run(world.guard.adopt(attribute_change("x", 1)))
+    world.run(world.requests.adopt(attribute_change("x", 1)))
     world.reset(1)
-    world.run(world.guard.adopt(Change(Call("write", (0, "y", b"")))))
+    world.run(world.requests.adopt(Change(Call("write", (0, "y", b"")))))
     assert asked_of(world.workers[0]) == [("set_attr", "x"), ("reset", 1), ("write", 0)]
 
 
 def test_an_argument_that_a_method_has_filled_comes_back():
     world, screen = described(), [0]
-    world.run(world.guard.call_method("get screen", (screen,), {}))
+    world.run(world.requests.call_method("get screen", (screen,), {}))
     assert screen == [1]
+
+
+def test_what_a_new_env_has_not_set_yet_is_read_after_a_reset():
+    world = described(fates(step="crash"))
+    world.reset()
+    world.step(0)
+    assert world.run(world.requests.ask(Call("get_attr", ("state",)))).value is not None

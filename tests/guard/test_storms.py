@@ -168,7 +168,7 @@ class Storm:
         if (request := self.rng.choice(["get", "get", "set", "close", "drop"])) == "drop":
             guard.drop()
         elif request == "get":
-            assert world.run(guard.ask(Call("get_attr", (number,))), **how) == (number,)
+            assert world.run(world.requests.ask(Call("get_attr", (number,))), **how) == (number,)
         elif request == "set":
             world.set("x", number, self.rng.random() < 0.5, **how)
             self.x = number

@@ -18,7 +18,9 @@ from envpool_mgr._env.faults import Raised, Symptom
 from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.hangs import Hangs
 from envpool_mgr._env.host import Host
+from envpool_mgr._env.messages import Found
 from envpool_mgr._env.reporter import Reporter
+from envpool_mgr._env.requests import Requests
 from envpool_mgr._env.setup import Call, Effects
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Description
@@ -139,8 +141,8 @@ class FakeWorker:
             self.history += (args[0],)
         elif operation == "apply" and args[0].method:
             self.history += (args[0].method,)
-        elif operation in ("reset", "restore"):
-            self.history = (args[0],) if operation == "reset" else args[0].state
+        elif operation in ("reset", "try_reset", "restore"):
+            self.history = args[0].state if operation == "restore" else (args[0],)
         if operation in ("apply", "try_reset") and fate in ("ok", "slow", "late", "bug"):
             self.answer = (Bug() if fate == "bug" else None,)
         elif fate in TROUBLES and (self.claim or fate not in ("doubted", "dawdled")):
@@ -161,6 +163,8 @@ class FakeWorker:
                     {0: [1]} if args[1] else {},
                 ),
             )
+        elif operation == "get_attr" and args == ("state",):
+            self.answer = (Found("value", self.history or None),)
         elif operation == "take_over":
             self.answer, self.news["carried"] = (None,), args[0]
         else:
@@ -275,6 +279,7 @@ class World:
         self.turns, self.written = Turns(), lambda: 0
         self.hangs, self.stopped = Hangs(None), []
         self.guard = Guard(self, Standbys(self) if self.plan.standby else None, parents)
+        self.requests = Requests(self, self.guard)
 
     async def has_room(self):
         return self.room
@@ -369,10 +374,10 @@ class World:
         return self.run(self.guard.reset(seed, options), **how)
 
     def call(self, name, **how):
-        return self.run(self.guard.call_method(name, (), {}), **how)
+        return self.run(self.requests.call_method(name, (), {}), **how)
 
     def set(self, name, value, force=True, **how):
-        return self.run(self.guard.set_attribute(name, value, force), **how)
+        return self.run(self.requests.set_attribute(name, value, force), **how)
 
     def sleep(self, seconds, wait=None):
         end = self.time + seconds
