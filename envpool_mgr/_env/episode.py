@@ -28,7 +28,7 @@ class Episodes:
     """
 
     def __init__(self, plan: EnvPlan, counts: Counts) -> None:
-        self._name, self._counts = plan.name, counts
+        self._name, self._enough_steps, self._counts = plan.name, plan.enough_steps, counts
         self.number = self._steps_before = 0
         self.recording: Recording | None = None
         self.cut_by: tuple[Fault, Any, Any] | None = None
@@ -67,7 +67,7 @@ class Episodes:
         if worked and last_info is not None and not self._earlier_info:
             self._earlier_info = info if type(info := last_info()) is dict else {}
         if worked or self._is_cut:
-            self._budget.record(is_cut=self._is_cut)
+            self._budget.record(is_cut=self._is_cut and self.steps < self._enough_steps)
         self._is_cut, self._steps_before = False, self._counts.steps
         self.cut_by = self.recording = None
         return worked

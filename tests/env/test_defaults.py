@@ -52,11 +52,16 @@ def test_a_stopped_simulator_is_a_fault_however_the_env_takes_it(make_env, make_
         assert "a signal has stopped" in env.last_fault.detail
 
 
-def test_an_env_that_steps_on_without_its_simulator_meets_a_fault_at_once(make_env):
+@pytest.mark.parametrize("code", [-9, 4])
+def test_an_env_that_steps_on_without_its_simulator_meets_a_fault_at_once(make_env, code):
+    def carry_on(env):
+        kill(pid) if code < 0 else env.sock.sendall(b"reset 13\n")
+        until(lambda: not is_alive(pid))
+        return [0, 0, 0], 0.0, False, False, {}
+
     env = make_env(SteerableOwner)
-    kill(pid := int(env.reset()[0][0]))
-    until(lambda: not is_alive(pid))
-    assert env.step(lambda env: ([0, 0, 0], 0.0, False, False, {}))[4] == Marked("crash")
+    pid = int(env.reset()[0][0])
+    assert (env.step(carry_on)[4], env.last_fault.exit_code) == (Marked("crash"), code)
 
 
 def test_one_hang_teaches_a_pools_other_processes_and_its_server_is_not_used_again(tmp_path):

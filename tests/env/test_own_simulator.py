@@ -87,7 +87,11 @@ def test_a_bug_beside_a_healthy_simulator_and_finished_helpers_raises(make_env):
         env.process.kill()
         env.process.wait()
 
-    for before in (run_helper(0, wait=False), run_helper(1, wait=True), end_it_myself):
+    for before in (
+        *(run_helper(n, wait=False) for n in (0, 1)),
+        run_helper(1, wait=True),
+        end_it_myself,
+    ):
         with pytest.raises(KeyError):
             env.step(lambda env, before=before: before(env) or raising(KeyError("speed"))(env))
     assert env.last_fault is None

@@ -119,3 +119,12 @@ def test_with_no_server_to_spare_the_suspect_gives_up_its_own(sequel):
     with pytest.raises(Bug) if sequel == "raise" else contextlib.nullcontext():
         world.reset()
     assert (world.reset()[0][0], world.claims[0].outcome) == (1, "worked")
+
+
+def test_a_task_that_never_ends_is_not_given_up_while_it_gets_far():
+    world = described(fault_window=2)
+    for _ in range(5):
+        world.reset()
+        world.guard.counts.steps += 1000
+        world.fate, world.sent = fates(step="crash"), set()
+        assert FAULT_KEY in world.step(0)[4]

@@ -260,7 +260,11 @@ class InnerEnv:
             return Symptom("crash", f"the env's process is used up: {detail}", stack)
         # A missing attribute is an answer, for which nobody should wait.
         is_answer = isinstance(error, EnvPoolError) or operation == "get_attr"
-        if self._simulators and not is_answer and (lost := self._simulators.cause_of_error(error)):
+        if (
+            self._simulators
+            and not is_answer
+            and (lost := self._simulators.cause_of_error(error, in_step=operation == "step"))
+        ):
             return _crash(lost, stack)
         if self._simulators and not is_answer and (name := self._simulators.stopped_simulator()):
             return _stopped(name, stack)

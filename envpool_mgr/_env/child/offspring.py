@@ -42,6 +42,9 @@ class Death(NamedTuple):
     code: int | None
     # It was seen at work, and was started by this process itself, or through a launcher.
     is_simulator: bool
+    # It was there at the end of a reset; and then it had a socket, as a server has.
+    has_lasted: bool
+    is_server: bool
 
 
 @dataclass
@@ -55,6 +58,8 @@ class _Process:
     pidfd: int | None = None
     is_simulator: bool = False
     is_dismissed: bool = False
+    has_lasted: bool = False
+    is_server: bool = False
     is_stopped: bool = False
     # The env itself has stopped it at some time.
     is_pausable: bool = False
@@ -111,6 +116,11 @@ class Offspring:
             if self.count == deaths:
                 self._look_at = began + max(_LOOK_SECONDS, 100 * (monotonic() - began))
 
+    def note_lasting(self) -> None:
+        for pid, process in list(self.living.items()):
+            process.has_lasted = True
+            process.is_server = process.is_server or (process.is_simulator and _has_socket(pid))
+
     def look_soon(self) -> None:
         self._look_at = 0.0
 
@@ -164,7 +174,8 @@ class Offspring:
             os.close(process.pidfd)
         if code not in _NORMAL_CODES and not process.is_dismissed:
             self.count, self._look_at = self.count + 1, 0.0
-            self.deaths.append(Death(self.count, process.name, code, process.is_simulator))
+            roles = process.is_simulator, process.has_lasted, process.is_server
+            self.deaths.append(Death(self.count, process.name, code, *roles))
 
     def _reaped(self, pid: int, code: int) -> None:
         with self._lock:
@@ -239,6 +250,16 @@ def _read(pid: int) -> _Process | None:
     return _Process(
         name.decode(errors="replace"), parent, group, is_ending, code, is_stopped=fields[0] == b"T"
     )
+
+
+def _has_socket(pid: int) -> bool:
+    try:
+        files = (
+            f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd") if int(name) > 2
+        )
+        return any(os.readlink(file).startswith("socket:") for file in files)
+    except OSError:
+        return False
 
 
 def _code_after_reaping(pidfd: int | None) -> int | None:

@@ -45,7 +45,7 @@ class OwnSimulators:
         if self._outlived != self._before_call:
             offspring.look_soon()
         for death in offspring.deaths.copy():
-            if death.is_simulator and death.number > self._before_episode and (death.code or 0) < 0:
+            if death.number > self._before_episode and _is_loss(death):
                 return self.cause_of_result("the env went on")
         return None
 
@@ -66,19 +66,27 @@ class OwnSimulators:
         self._offspring.look()
         if self._offspring.living:
             self._kills.look()
+            self._offspring.note_lasting()
         if any(process.is_simulator for process in list(self._offspring.living.values())):
             self._before_episode = self._offspring.count
 
-    def cause_of_error(self, error: BaseException) -> SimulatorLost | None:
-        sequel = f"the env raised {describe_error(error)}"
-        return self._await(lambda death: death.number > self._outlived, sequel, is_expected=True)
-
-    def cause_of_result(self, sequel: str = "the env ended its episode") -> SimulatorLost | None:
-        """An env may hide a killed simulator for many steps, so that counts for the episode."""
+    def cause_of_error(
+        self, error: BaseException, *, in_step: bool = False
+    ) -> SimulatorLost | None:
+        """In a step, the mere exit code of a command that began after the reset is its answer."""
 
         def counts(death: Death) -> bool:
-            is_fresh = death.number > self._outlived or (death.code or 0) < 0
-            return death.is_simulator and death.number > self._before_episode and is_fresh
+            may_matter = not in_step or death.has_lasted or (death.code or 0) <= 0
+            return death.number > self._outlived and may_matter
+
+        return self._await(counts, f"the env raised {describe_error(error)}", is_expected=True)
+
+    def cause_of_result(self, sequel: str = "the env ended its episode") -> SimulatorLost | None:
+        """An env may hide a lost simulator for many steps, so that counts for the episode."""
+
+        def counts(death: Death) -> bool:
+            is_fresh = death.is_simulator and death.number > self._outlived
+            return death.number > self._before_episode and (is_fresh or _is_loss(death))
 
         return self._await(counts, sequel, is_expected=False)
 
@@ -98,3 +106,8 @@ class OwnSimulators:
             if not may_follow or time.monotonic() >= deadline:
                 return None
             time.sleep(0.005)
+
+
+def _is_loss(death: Death) -> bool:
+    """Whether no later step can be real. A helper may fail, and the episode go on."""
+    return death.is_simulator and death.code is not None and (death.code < 0 or death.is_server)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -97,6 +98,8 @@ class EnvPlan:
         self.digester = Digester(key, is_multi_agent=multi_agent) if self.resume else None
         self.penalty = _function_of("penalty", options.get("penalty"), "a function of the Fault")
         self.fault_budget = _share("fault_budget", options.get("fault_budget", 0.95))
+        # An episode that is cut after so many steps counts as whole, since some tasks never end.
+        self.enough_steps = math.inf if "fault_budget" in options else 1000
         window = options.get("fault_window", 20 if "fault_budget" in options else 50)
         self.fault_window = count("fault_window", window, most=10**6)
         self.recycle = RecycleLimits.checked(
