@@ -43,6 +43,9 @@ class Copies:
         self._lent_state: Any = None
 
     def hand_out(self, name: str, data: bytes, origin: Origin) -> Any:
+        if (held := self._held.get(name)) is not None and held.origin == origin:
+            self._held[name] = dataclasses.replace(held, is_new=True)
+            return held.value
         value = loads(data)
         self._held[name], self.are_out = _Copy(value, origin, dumps(value)), True
         return value

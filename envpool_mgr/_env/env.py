@@ -19,6 +19,7 @@ from envpool_mgr._env.guard import Guard
 from envpool_mgr._env.host import Host
 from envpool_mgr._env.inner_object import InnerObject
 from envpool_mgr._env.launcher import Launcher
+from envpool_mgr._env.messages import Found
 from envpool_mgr._env.outside import adapt_what_is_imported
 from envpool_mgr._env.requests import Requests
 from envpool_mgr._env.setup import Call
@@ -292,12 +293,14 @@ class ResilientEnv(gym.Env[Any, Any]):
         if name in _OWN_ATTRIBUTES:
             return getattr(self, name)
         await self._copies.send_edits()
-        found = await self._requests.ask(Call("get_attr", (name,)))
+        return self._hand_out(await self._requests.ask(Call("get_attr", (name,))))
+
+    def _hand_out(self, found: Found) -> Any:
         if found.kind == "function":
-            return lambda *args, **kwargs: self._run(self._call(name, args, kwargs))
-        if found.kind == "copy":
-            return self._copies.hand_out(name, found.value, found.origin)
-        return InnerObject(self, name) if found.kind == "object" else found.value
+            return lambda *args, **kwargs: self._run(self._call(found.name, args, kwargs))
+        if found.origin is not None:
+            return self._copies.hand_out(found.name, found.value, found.origin)
+        return InnerObject(self, found.name) if found.kind == "object" else found.value
 
     async def _set(self, name: str, value: Any, force: bool) -> bool:
         await self._copies.send_edits()
@@ -312,7 +315,8 @@ class ResilientEnv(gym.Env[Any, Any]):
             return await self._render()
         if name not in _OWN_ATTRIBUTES:
             await self._copies.send_edits()
-            return await self._requests.call_method(name, args, kwargs, or_get=or_get)
+            result = await self._requests.call_method(name, args, kwargs, or_get=or_get)
+            return self._hand_out(result) if type(result) is Found else result
         own = getattr(self, name)
         return own if or_get and not callable(own) else own(*args, **kwargs)
 

@@ -20,7 +20,7 @@ from envpool_mgr._env.host import Host
 from envpool_mgr._env.leased_env import Journal, LeasedEnv
 from envpool_mgr._env.process.worker import KILL_SECONDS
 from envpool_mgr._env.resume import Request, Resumer
-from envpool_mgr._env.setup import Call
+from envpool_mgr._env.setup import Call, write_change
 from envpool_mgr._env.standbys import Standbys, Ticket
 from envpool_mgr._env.succession import Succession
 from envpool_mgr._env.wear import Wear
@@ -324,6 +324,8 @@ class Guard:
                 given.failed(instance, faulted.symptom)
             raise
         env.recording.begin(step, env.worker.news.get("carried_before"))
+        if given.options and (writes := env.worker.news.get("kept_options")):
+            self.envs.add(map(write_change, writes), made_in=env)
         return step
 
     async def _trade(self, ticket: Ticket) -> Step | None:

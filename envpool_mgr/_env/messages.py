@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.recording import Snapshot
-from envpool_mgr._env.setup import Carried, Effects
+from envpool_mgr._env.setup import Carried, Effects, Write
 
 # A step for `step` and `reset`, a tuple of the result for any other operation, or what went wrong.
 Answer = tuple[Any, ...] | Symptom
@@ -28,9 +28,11 @@ class Found(NamedTuple):
     kind: Literal["value", "copy", "function", "object"]
     value: Any = None
     origin: Origin | None = None
+    name: str = ""
 
 
 class Called(NamedTuple):
+    # If it is one of the env's attributes, a `Found`.
     result: Any
     effects: Effects
     # The arguments that the method has changed, by their position or name.
@@ -44,5 +46,7 @@ class News(TypedDict, total=False):
     # With `resume`: what was carried as the last reset began, and this episode's last snapshot.
     carried_before: Carried | None
     snapshot: Snapshot | None
+    # Where the last reset has stored its options.
+    kept_options: list[Write]
     # The names of what the env keeps from one episode to the next, and does not carry.
     uncarried: list[str]

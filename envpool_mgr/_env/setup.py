@@ -42,6 +42,8 @@ class Effects(NamedTuple):
     is_order: bool = False
     # It has drawn from a random generator of the env, which matters only to a replay.
     has_drawn: bool = False
+    # The generators that it has drawn from, as it found them.
+    chance: Any = None
 
 
 class Change(NamedTuple):
@@ -82,10 +84,14 @@ def attribute_change(name: str, value: Any) -> Change:
     return Change(Call("set_attr", (name, value, True)), name)
 
 
+def write_change(write: Write) -> Change:
+    return Change(Call("write", write), write[:2])
+
+
 def changes_of(call: Call, effects: Effects) -> list[Change]:
     """What brings about the effects of a method's call in another env."""
     name, args, kwargs = call.args
-    copies = [Change(Call("write", write), write[:2]) for write in effects.writes]
+    copies = list(map(write_change, effects.writes))
     if not (effects.is_order or is_setter(name)):
         return copies
     key, size = None, size_of(call.args)
@@ -93,7 +99,9 @@ def changes_of(call: Call, effects: Effects) -> list[Change]:
         key = (name, *(copy.key for copy in copies))
     elif is_setter(name) and (args or kwargs):
         key = (name, _identity_of(call.args))
-    return [Change(call, key, effects, size)] if effects.is_order else [Change(call, key), *copies]
+    if effects.is_order:
+        return [Change(call, key, effects, size)]
+    return [Change(call, key, Effects(chance=effects.chance), size), *copies]
 
 
 class Setup(NamedTuple):

@@ -203,6 +203,37 @@ def test_orders_to_the_simulator_are_given_again_and_questions_are_not(
         assert (observation[1], info["requests"]) == (len(orders), 4)
 
 
+class Randomised(School):
+    def reset(self, *, seed=None, options=None):
+        self.level = (options or {}).get("level", self.level)
+        self.weights.update((options or {}).get("weights", {}))
+        return super().reset(seed=seed)
+
+    def set_random_mass(self):
+        os.environ["MASS"] = str(self.np_random.random() + random.random())
+
+    def mass(self):
+        return os.environ["MASS"]
+
+    def get_weights(self):
+        return self.weights
+
+
+def test_stored_options_random_settings_and_edits_of_a_result_outlast_a_fault(make_env):
+    env = make_env(Randomised)
+    env.reset(options={"level": 4, "weights": {"a": 1}})
+    env.set_random_mass()
+    env.get_weights()["b"] = 2
+    first, second = env.shared, env.shared
+    first.mask[0], second.mask[1] = 1, 2
+    before = env.step(0)[4], env.mass()
+    assert "[4, 0" in before[0]["settings"]
+    assert "{'a': 1, 'b': 2}, array([1., 2., 0.])" in before[0]["settings"]
+    env.step(segfault)
+    env.reset()
+    assert (env.step(0)[4], env.mass()) == before
+
+
 def test_a_replacement_has_the_value_that_the_first_env_got(make_env):
     env, config = make_env(School), {"size": 1}
     env.reset()

@@ -136,3 +136,11 @@ def test_what_a_new_env_has_not_set_yet_is_read_after_a_reset():
     world.reset()
     world.step(0)
     assert world.run(world.requests.ask(Call("get_attr", ("state",)))).value is not None
+
+
+def test_an_option_that_a_reset_has_stored_is_part_of_the_setup():
+    world = described()
+    world.reset()
+    world.workers[0].news["kept_options"] = [Write(0, "level", b"4")]
+    world.reset(options={"level": 4})
+    assert [change.key for change in world.guard.envs.setup.changes] == [(0, "level")]

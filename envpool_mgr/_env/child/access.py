@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -52,14 +53,14 @@ class Access:
     def get_attr(self, name: str) -> Found:
         value = self._read(name)
         if inspect.isroutine(value) or isinstance(value, functools.partial):
-            return Found("function")
+            return Found("function", name=name)
         if not self._gives_copies or isinstance(value, _IMMUTABLE):
             return Found("value", value)
         try:
             data = dumps(value, refused=self._attributes.layers)
         except Exception:
-            return Found("object")
-        return Found("copy", data, Origin(os.getpid(), id(value), hashed(data)))
+            return Found("object", name=name)
+        return Found("copy", data, Origin(os.getpid(), id(value), hashed(data)), name)
 
     def set_attr(self, name: str, value: Any, force: bool) -> bool:
         before = self._own.look()
@@ -92,13 +93,17 @@ class Access:
 
     def call_method(self, name: str, args: Any, kwargs: Any, or_get: bool) -> Called:
         if not callable(method := self._read(name)) and or_get:
-            return Called(method, Effects(), {})
+            return Called(self.get_attr(name), Effects(), {})
         given = {**dict(enumerate(args)), **kwargs} if self._gives_copies else {}
         before = {key: _digest(each) for key, each in given.items() if isinstance(each, _FILLABLE)}
         result, effects = self._methods.run(name, lambda: method(*args, **kwargs))
         if result is None or any(effects):
             self._on_change()
         filled = {key: given[key] for key in before if _digest(given[key]) != before[key]}
+        for _, own_name in self._own.places_of(result) if self._gives_copies else ():
+            with contextlib.suppress(AttributeError):
+                if self._read(own_name) is result:  # so that an edit of it reaches the env
+                    return Called(self.get_attr(own_name), effects, filled)
         return Called(result, effects, filled)
 
     def make(self, change: Change) -> None:
@@ -115,7 +120,7 @@ class Access:
                 self.random_state(state)
             case _, (name, *arguments):
                 method, (given, named) = self._read(name), copy_of(arguments)
-                self._methods.repeat(lambda: method(*given, **named), change.effects.writes)
+                self._methods.repeat(lambda: method(*given, **named), change.effects)
         self._on_change()
 
     def _read(self, name: str) -> Any:

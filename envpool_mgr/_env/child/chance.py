@@ -1,4 +1,4 @@
-"""Keeps a replacement from drawing the numbers that the first env drew, if a factory seeds them."""
+"""An env's random generators: new numbers for a replacement, and the same for a repeated call."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from envpool_mgr._env.child.attributes import Attributes, Place
+from envpool_mgr._env.child.attributes import MISSING, Attributes, Place
 
-_GLOBALS: dict[str, Any] = {"random": random, "numpy": np.random}
+GLOBALS: dict[str, Any] = {"random": random, "numpy": np.random}
+# By a generator's place in the env, or its key above.
+States = dict[Place | str, Any]
 
 
 def reseed(attributes: Attributes, number: int, *, with_globals: bool) -> None:
     """Seeds each generator from its own next draw and `number`, so that a seeded run repeats."""
     own = [attributes.read(place) for place in attributes.generators()]
-    for generator in own + list(_GLOBALS.values()) * with_globals:
+    for generator in own + list(GLOBALS.values()) * with_globals:
         seed = int(generator.random() * 2**32 + number * 0x9E3779B1) % 2**32
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -29,42 +31,51 @@ def reseed(attributes: Attributes, number: int, *, with_globals: bool) -> None:
         torch.manual_seed((torch.initial_seed() + number * 0x9E3779B1) % 2**63)
 
 
+def states(attributes: Attributes, keys: Iterable[Place | str]) -> States:
+    return {key: _state_of(_find(attributes, key)) for key in keys}
+
+
+def moved_since(attributes: Attributes, before: States) -> States:
+    """Those of the states that their generators have left."""
+    now = states(attributes, before)
+    return {key: old for key, old in before.items() if pickle.dumps(old) != pickle.dumps(now[key])}
+
+
+def restore(attributes: Attributes, wanted: States) -> None:
+    for key, state in wanted.items():
+        if state and not isinstance(key, str) and _find(attributes, key) is None:
+            attributes.set(key, np.random.default_rng())  # as Gymnasium does at its first use
+        generator = _find(attributes, key)
+        if state and isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif state and generator is not MISSING:
+            (getattr(generator, "setstate", None) or generator.set_state)(state)
+
+
 class Draws:
     """Keeps the states of the generators that an env's resets draw from, to repeat one of those."""
 
     def __init__(self, attributes: Attributes) -> None:
         self._attributes, self._drawn = attributes, set[Place | str]()
-        self.before_reset: dict[Place | str, Any] = {}
+        self._before: States = {}
 
     def reset_begins(self, *, looks: bool) -> None:
-        found = self._attributes.generators() if looks else []
-        keys: Iterable[Place | str] = [*found, *_GLOBALS] if looks else self._drawn
-        self.before_reset = {key: _state_of(self._find(key)) for key in keys}
+        keys = {*self._attributes.generators(), *GLOBALS} if looks else self._drawn
+        self._before = states(self._attributes, keys)
 
     def reset_ended(self) -> None:
         """For one that `looks`."""
-        for key in {*self.before_reset, *self._attributes.generators()}:
-            if pickle.dumps(_state_of(self._find(key))) != pickle.dumps(self.before_reset.get(key)):
-                self._drawn.add(key)
+        self._drawn.update(moved_since(self._attributes, self._before))
 
-    def found_by_reset(self) -> dict[Place | str, Any]:
+    def found_by_reset(self) -> States:
+        moved = moved_since(self._attributes, self._before)
         return {
-            key: state for key, state in self.before_reset.items() if state and key in self._drawn
+            key: state for key, state in self._before.items() if key in self._drawn or key in moved
         }
 
-    def restore(self, states: dict[Place | str, Any]) -> None:
-        for key, state in states.items():
-            if not isinstance(key, str) and key[1] == "_np_random" and self._find(key) is None:
-                self._attributes.set(key, np.random.default_rng())  # as Gymnasium does at first use
-            if isinstance(generator := self._find(key), np.random.Generator):
-                generator.bit_generator.state = state
-            elif setter := getattr(generator, "setstate", None) or getattr(
-                generator, "set_state", None
-            ):
-                setter(state)
 
-    def _find(self, key: Place | str) -> Any:
-        return _GLOBALS[key] if isinstance(key, str) else self._attributes.read(key)
+def _find(attributes: Attributes, key: Place | str) -> Any:
+    return GLOBALS[key] if isinstance(key, str) else attributes.read(key)
 
 
 def _state_of(generator: Any) -> Any:

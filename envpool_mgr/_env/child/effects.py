@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from envpool_mgr._env.child import chance
 from envpool_mgr._env.child.attributes import GENERATORS, Attributes, State, Summary, changed
 from envpool_mgr._env.child.connections import Connections
 from envpool_mgr._env.child.own_changes import OwnChanges
@@ -27,6 +28,9 @@ class MethodCalls:
     def run(self, name: str, call: Callable[[], Any]) -> tuple[Any, Effects]:
         output = _Output()
         before, sent = self._own.look(), self._bytes_sent()
+        is_repeatable = is_setter(name) or name not in self._silent
+        keys: list[Any] = [*self._attributes.generators(), *chance.GLOBALS] if is_repeatable else []
+        states = chance.states(self._attributes, keys)
         result = call() if name in self._silent else output.during(call)
         after, has_sent = self._own.accept(before), output.has_sent or self._bytes_sent() > sent
         if result is not None and not (has_sent or output.has_written):
@@ -37,12 +41,23 @@ class MethodCalls:
         )
         is_command = is_setter(name) or (result is None and not output.has_written)
         is_order = is_partial or (has_sent and (is_command or bool(writes)))
-        return result, Effects(writes, is_order, has_drawn and not output.has_written)
+        moved = chance.moved_since(self._attributes, states) if is_order or is_setter(name) else {}
+        return result, Effects(
+            writes, is_order, has_drawn and not output.has_written, moved or None
+        )
 
-    def repeat(self, call: Callable[[], Any], writes: tuple[Write, ...]) -> None:
-        """What the call now gives an attribute, such as the id of a new actor, stays."""
+    def repeat(self, call: Callable[[], Any], effects: Effects) -> None:
+        """It draws what it first drew. What it gives an attribute, such as an actor's id, stays."""
+        writes, ours = effects.writes, chance.states(self._attributes, effects.chance or ())
         before = self._attributes.state() if writes else {}
-        call()
+        chance.restore(self._attributes, effects.chance or {})
+        try:
+            call()
+        finally:
+            for key, state in ours.items():
+                if state is None and not isinstance(key, str):
+                    self._attributes.set(key, None)
+            chance.restore(self._attributes, ours)
         done = changed(before, self._attributes.state()) if writes else []
         for write in writes:
             if write[:2] not in done:

@@ -138,12 +138,13 @@ class InnerEnv:
         if self._resumes and self._carrier:
             self.news["carried_before"] = self._saved
         self._resets += 1
-        if self._resets <= _FIRST_RESETS or self._looking.is_due():
+        if options or self._resets <= _FIRST_RESETS or self._looking.is_due():
             with self._looking.working():
                 before = self._own.look()
                 self._draws.reset_begins(looks=True)
             observation, info = self._reset(seed, options)
             with self._looking.working():
+                self.news["kept_options"] = self._own.kept_options(before, options or {})
                 self.news["uncarried"] = self._carrier.left_out(self._own.lasting(before))
                 self._files = self._own.files()
                 self._draws.reset_ended()
@@ -160,7 +161,7 @@ class InnerEnv:
         return observation, 0.0, False, False, info
 
     def restore_chance(self, states: dict[Any, Any]) -> None:
-        self._draws.restore(states)
+        chance.restore(self._attributes, states)
 
     def try_reset(self, seed: int | None) -> None:
         self._save_if_stepped()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import numbers
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from envpool_mgr._env.child.attributes import GENERATORS, Attributes, Place, State, Summary, changed
+from envpool_mgr._env.digests import digest_of
+from envpool_mgr._env.setup import Write
 
 
 @dataclasses.dataclass
@@ -69,12 +75,33 @@ class OwnChanges:
         self._last = None
         self._histories.clear()
 
+    def places_of(self, value: Any) -> list[Place]:
+        """Where that very object was at the last look."""
+        found = (self._last or {}).items()
+        return [at for at, each in found if type(each) is Summary and each.identity == id(value)]
+
     def files(self) -> list[Place]:
         """Where the env had open files at the last look."""
         found = (self._last or {}).items()
         return [
             at for at, each in found if type(each) is Summary and issubclass(each.kind, io.IOBase)
         ]
+
+    def kept_options(self, before: State, options: Any) -> list[Write]:
+        """After a reset: where it has stored one of its options, which the user has thus set."""
+        attributes, writes = self._attributes, []
+        given = list(_leaves(options)) if isinstance(options, dict) else []
+        for place in changed(before, attributes.state()) if given else ():
+            value = attributes.read(place)
+            parts = list(value.items()) if type(value) is dict else []
+            is_stored = any(_is_same(value, each) for _, each in given)
+            if is_stored or any(
+                k == key and _is_same(v, each) for k, v in parts for key, each in given
+            ):
+                with contextlib.suppress(Exception):  # then it is named as forgotten
+                    writes.append(attributes.copy(place, is_in_place=not is_stored))
+                    self._histories.pop(place, None)
+        return writes
 
     def lasting(self, before: State) -> list[str]:
         """After a reset that has found `before`: what a new env would lack, by name."""
@@ -89,3 +116,15 @@ class OwnChanges:
 
 def _content(value: Any) -> Any:
     return tuple(value[1:]) if type(value) is Summary else value
+
+
+def _leaves(options: dict[Any, Any], depth: int = 2) -> Iterator[tuple[Any, Any]]:
+    for key, value in options.items():
+        yield key, value
+        if depth and type(value) is dict:
+            yield from _leaves(value, depth - 1)
+
+
+def _is_same(value: Any, option: Any) -> bool:
+    is_plain = type(value) is type(option) and isinstance(value, int | float | str | np.ndarray)
+    return value is option or (is_plain and bool(digest_of(value) == digest_of(option)))
