@@ -5,13 +5,14 @@ import pickle
 import random
 import resource
 import socket
+import subprocess
 import traceback
 
 import psutil
 import pytest
 
 from envpool_mgr import FAULT_KEY, Pool, ResilientEnv
-from tests.support import Marked, freeze, is_alive, kill, output_of, slot_of, stub, until
+from tests.support import Marked, freeze, is_alive, output_of, slot_of, stub, until
 from tests.support.envs import Puppet, hang, once, raising
 from tests.support.owning import Owner
 
@@ -52,16 +53,27 @@ def test_a_stopped_simulator_is_a_fault_however_the_env_takes_it(make_env, make_
         assert "a signal has stopped" in env.last_fault.detail
 
 
-@pytest.mark.parametrize("code", [-9, 4])
-def test_an_env_that_steps_on_without_its_simulator_meets_a_fault_at_once(make_env, code):
-    def carry_on(env):
-        kill(pid) if code < 0 else env.sock.sendall(b"reset 13\n")
-        until(lambda: not is_alive(pid))
-        return [0, 0, 0], 0.0, False, False, {}
+class Careless(Puppet):
+    """It steps on, whatever has become of its simulator, which runs the commands that it reads."""
 
-    env = make_env(SteerableOwner)
-    pid = int(env.reset()[0][0])
-    assert (env.step(carry_on)[4], env.last_fault.exit_code) == (Marked("crash"), code)
+    def __init__(self):
+        super().__init__()
+        self.sock, theirs = socket.socketpair()
+        with theirs:
+            argv = ["bash", "-c", f'read -u {theirs.fileno()} line; eval "$line"']
+            self.process = subprocess.Popen(argv, pass_fds=[theirs.fileno()])
+
+    def tell(self, command):
+        self.sock.sendall(f"{command}\n".encode())
+        self.sock.recv(1)
+
+
+@pytest.mark.parametrize(("command", "code"), [("kill -9 $$", -9), ("exit 4", 4)])
+def test_an_env_that_steps_on_without_its_simulator_meets_a_fault_at_once(make_env, command, code):
+    env = make_env(Careless)
+    env.reset()
+    assert env.step(lambda env: env.tell(command))[4] == Marked("crash")
+    assert env.last_fault.exit_code == code
 
 
 def test_one_hang_teaches_a_pools_other_processes_and_its_server_is_not_used_again(tmp_path):

@@ -94,7 +94,9 @@ class Offspring:
             if not self.living:
                 return False
             with self._lock:
-                if not self._pidfds.poll(0):
+                # A server's sockets close a moment before its pidfd tells of its end.
+                servers = (_read(pid) for pid, each in self.living.items() if each.is_server)
+                if not self._pidfds.poll(0) and all(now and not now.is_ending for now in servers):
                     return False
         self.look()
         return True
