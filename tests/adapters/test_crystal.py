@@ -106,7 +106,38 @@ def test_a_space_group_as_people_write_it(group, angle, atoms):
     assert len(read_crystal(text, ["Cu"])) == atoms
 
 
+def as_crystallm(sites, formula="Cu3 Au1", group="Pm-3m", a=3.75):
+    """A true group, but only the identity in the list. Each site ends in its multiplicity."""
+    head = f"_chemical_formula_sum '{formula}'\nloop_\n_symmetry_equiv_pos_as_xyz\n'x, y, z'\n"
+    text = cif(sites, a=a, group=group).replace("loop_", f"{head}loop_")
+    column = "_atom_site_symmetry_multiplicity\n" * (len(sites[0].split()) == 6)
+    return text.replace("fract_z\n", f"fract_z\n{column}")
+
+
+CU3AU = ["Au1 Au 0 0 0", *FCC[1:]]
+
+
+@pytest.mark.parametrize(
+    "sites",
+    [
+        ["Au1 Au 0 0 0 1", "Cu2 Cu 0 0.5 0.5 3"],
+        CU3AU[:2],
+        CU3AU,
+        [f"{site} 1" for site in CU3AU],
+    ],
+)
+def test_the_identity_alone_does_not_overrule_the_space_group(sites):
+    atoms = read_crystal(as_crystallm(sites), ["Cu", "Au"])
+    whole = read_crystal(cif(CU3AU, a=3.75), ["Cu", "Au"])
+    assert {(a.symbol, *a.position.round(6)) for a in atoms} == {
+        (a.symbol, *a.position.round(6)) for a in whole
+    }
+    assert len(atoms) == 4
+
+
 WRONG = {
+    "has the multiplicity 4": as_crystallm(["Au1 Au 0 0 0 1", "Cu2 Cu 0 0.5 0.5 4"]),
+    "make Au1 Cu1, but": as_crystallm(CU3AU[:2], group="P 1"),
     "is empty": " \n",
     "holds no CIF": "Copper is face-centred cubic.",
     "No cell has the angles": cif(angles=(10, 10, 170)),

@@ -1,5 +1,8 @@
 """The rubric server, as a real process."""
 
+import signal
+import threading
+
 import pytest
 
 pytest.importorskip("fastapi")
@@ -30,6 +33,33 @@ def test_any_function_becomes_a_service(make_pool, function):
             reply = services.post("/score", json=body)
             assert (reply.status, cause in reply.json()["error"]) == (status, True)
     assert pool.status().restarts == 0
+
+
+def with_time_limit(seconds):
+    """As `math_verify` has it: any failure scores 0."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    try:
+        before = signal.signal(signal.SIGALRM, give_up)
+        try:
+            signal.alarm(1)
+            threading.Event().wait(seconds)
+            return 1
+        finally:
+            signal.alarm(0)
+            signal.signal(signal.SIGALRM, before)
+    except BaseException:
+        return 0
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_scorer_that_uses_signals_scores_as_it_does_bare(make_pool, workers):
+    pool = make_pool(RubricServer(f"{__name__}:with_time_limit", workers=workers))
+    with BlockingServicePool(pool) as services:
+        replies = [services.post("/score", json={"seconds": each}) for each in (0, 100, 0)]
+    assert [reply.json()["score"] for reply in replies] == [1, 0, 1]
 
 
 def test_it_is_healthy_only_once_its_model_is_loaded(make_pool, tmp_path):
@@ -66,4 +96,5 @@ def test_a_real_classifier(make_pool):
             for text in ("A wonderful answer.", "A dreadful answer.", "fine " * 5000)
         )
     assert good["score"] > 0.99 > 0.01 > bad["score"]
-    assert sum(long["labels"].values()) == pytest.approx(1)
+    assert sum(good["labels"].values()) == pytest.approx(1)
+    assert long == {"error": "text has 5002 tokens, and the model's limit is 512."}

@@ -23,6 +23,7 @@ from envpool_mgr._for_adapters import (
     needs_extra,
     required_token,
 )
+from envpool_mgr_adapters._serving.workers import Workers
 
 with needs_extra("rubric"):
     import fastapi
@@ -45,7 +46,7 @@ class _Service:
         self.handler: Handler | None = None
         self._token, self._max_body_bytes = token, max_body_bytes
         # Apart, so that a refusal does not queue behind slow work.
-        self._checker, self._workers = ThreadPoolExecutor(2), ThreadPoolExecutor(workers)
+        self._checker, self.workers = ThreadPoolExecutor(2), Workers(workers)
         self._turn = asyncio.Semaphore(workers)
         self._queued = 0
 
@@ -66,7 +67,8 @@ class _Service:
             async with self._turn:
                 if await request.is_disconnected():
                     return _busy("The client has left.")
-                return _reply(200, await run(self._workers, _guarded, slow))
+                working = self.workers.submit(lambda: _guarded(slow))
+                return _reply(200, await asyncio.wrap_future(working))
         except Refused as refusal:
             return _reply(422, {"error": str(refusal)})
         except Exception as error:
@@ -106,25 +108,35 @@ def serve(
         sys.exit(str(error))
     service = _Service(token, max_body_bytes, workers)
 
-    def start() -> None:
-        try:
-            service.handler = load()
-        except BaseException as error:
-            is_plain = isinstance(error, ConfigError | ModuleNotFoundError)
-            print(error if is_plain else traceback.format_exc(), file=sys.stderr, flush=True)
-            os._exit(1)
-
     app = fastapi.FastAPI(openapi_url=None)
     app.get("/health")(service.health)
     app.post(route)(service.work)
-    threading.Thread(target=start, daemon=True).start()
-    uvicorn.run(app, host=host, port=port, log_level="warning", timeout_graceful_shutdown=1)
+
+    def listen() -> None:
+        try:
+            uvicorn.run(app, host=host, port=port, log_level="warning")
+        finally:
+            os._exit(1)  # it has logged why
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        service.handler = load()
+        service.workers.serve_on_main_thread()
+    except KeyboardInterrupt:
+        os._exit(130)
+    except BaseException as error:
+        is_plain = isinstance(error, ConfigError | ModuleNotFoundError)
+        print(error if is_plain else traceback.format_exc(), file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except (StopIteration, SystemExit) as error:  # one would hang the request, one end the server
+    except BaseException as error:  # these would hang the request, or end the server
+        is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        if is_plain or isinstance(error, KeyboardInterrupt):
+            raise
         raise RuntimeError(repr(error)) from error
 
 

@@ -14,12 +14,22 @@ from ase.geometry import cellpar_to_cell
 
 from envpool_mgr_adapters._serving.app import Refused
 from envpool_mgr_adapters.crystal import _limits
-from envpool_mgr_adapters.crystal._symmetry import images_of, operations_in
+from envpool_mgr_adapters.crystal._contents import (
+    check_formula,
+    check_multiplicities,
+    multiplicities,
+)
+from envpool_mgr_adapters.crystal._symmetry import (
+    Operations,
+    are_same,
+    group_operations,
+    images_of,
+    is_identity,
+    listed_operations,
+)
 from envpool_mgr_adapters.crystal._text import Tags, read_tags
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?:\(\d+\)|/([1-9]\d{0,5}))?")
-# Two images of one site that are nearer than this, in Å, are one atom with rounded coordinates.
-_SAME_SITE = 0.05
 
 
 def read_crystal(text: str, elements: Collection[str]) -> ase.Atoms:
@@ -28,22 +38,41 @@ def read_crystal(text: str, elements: Collection[str]) -> ase.Atoms:
     cell = _cell(tags)
     names, symbols = _sites(tags, elements)
     sites = _coordinates(tags, cell, len(names))
-    rotations, translations = operations_in(tags, cell)
-    owners: list[int] = []
-    positions: list[Any] = []
-    for index, site in enumerate(sites):
-        for image in images_of(site, rotations, translations, cell, _SAME_SITE):
-            owners.append(index)
-            positions.append(image)
-        if len(positions) > _limits.MAX_ATOMS:
-            raise Refused(
-                f"With its symmetry the cell has more than {_limits.MAX_ATOMS} atoms, the limit. "
-                f"Site {names[index]} alone makes {owners.count(index)}: use a special position, "
-                "or a smaller cell."
-            )
-    atoms = ase.Atoms([symbols[i] for i in owners], scaled_positions=positions, cell=cell, pbc=True)
-    _limits.check(atoms, [names[i] for i in owners])
-    return atoms
+
+    def build(operations: Operations, *, may_repeat: bool = False) -> ase.Atoms:
+        owners: list[int] = []
+        positions: list[Any] = []
+        counts = []
+        for index, site in enumerate(sites):
+            counts.append(len(images := images_of(site, operations, cell)))
+            alike = [
+                at for at, i in zip(positions, owners, strict=True) if symbols[i] == symbols[index]
+            ]
+            if may_repeat and alike and are_same(site, np.array(alike), cell).any():
+                continue
+            owners += [index] * len(images)
+            positions += list(images)
+            if len(positions) > _limits.MAX_ATOMS:
+                raise Refused(
+                    f"With its symmetry the cell has more than {_limits.MAX_ATOMS} atoms, the "
+                    f"limit. Site {names[index]} alone makes {len(images)}: use a special "
+                    "position, or a smaller cell."
+                )
+        kinds = [symbols[i] for i in owners]
+        if listed is None or is_identity(listed):  # in full files, SHELX has other numbers there
+            check_multiplicities(tags, names, counts)
+        atoms = ase.Atoms(kinds, scaled_positions=positions, cell=cell, pbc=True)
+        check_formula(tags, kinds)
+        _limits.check(atoms, [names[i] for i in owners])
+        return atoms
+
+    if (listed := listed_operations(tags, cell)) is None:
+        return build(group_operations(tags, cell))
+    # The identity alone is a placeholder, unless multiplicities of 1 say that all atoms are listed.
+    if not is_identity(listed) or set(multiplicities(tags)) in ({"1"}, {"1.0"}):
+        return build(listed)
+    group = group_operations(tags, cell)
+    return build(group, may_repeat=not is_identity(group))
 
 
 def _number(tag: str, text: str) -> float:

@@ -11,22 +11,30 @@ from ase.geometry import cell_to_cellpar
 from ase.spacegroup.spacegroup import parse_sitesym
 
 from envpool_mgr_adapters._serving.app import Refused
-from envpool_mgr_adapters.crystal._text import Tags
+from envpool_mgr_adapters.crystal._text import Tags, first_of
 
 _MAX_OPERATIONS = 192
+# Two images that are nearer than this, in Å, are one atom with rounded coordinates.
+_SAME_SITE = 0.05
 _TERM = r"(?:[xyz]|\d{1,3}/[1-9]\d{0,2}|\d{0,3}\.\d{1,16}|\d)"
 _COMPONENT = rf"[-+]?{_TERM}(?:[-+]{_TERM}){{0,3}}"
 _OPERATION = re.compile(",".join([_COMPONENT] * 3))
 
+# Rotations and translations.
+Operations = tuple[Any, Any]
 
-def operations_in(tags: Tags, cell: Any) -> tuple[Any, Any]:
-    """The rotations and translations: those that are listed, or else the space group's."""
-    listed = _first(tags, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz")
-    if listed:
-        rotations, translations = _parse(listed)
-    else:
-        matrices = np.array([op.float_seitz() for op in _space_group(tags, cell).operations()])
-        rotations, translations = matrices[:, :3, :3], matrices[:, :3, 3]
+
+def listed_operations(tags: Tags, cell: Any) -> Operations | None:
+    listed = first_of(tags, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz")
+    return _fitting(cell, *_parse(listed)) if listed else None
+
+
+def group_operations(tags: Tags, cell: Any) -> Operations:
+    matrices = np.array([op.float_seitz() for op in _space_group(tags, cell).operations()])
+    return _fitting(cell, matrices[:, :3, :3], matrices[:, :3, 3])
+
+
+def _fitting(cell: Any, rotations: Any, translations: Any) -> Operations:
     metric = cell @ cell.T
     moved = rotations.transpose(0, 2, 1) @ metric @ rotations
     if np.abs(moved - metric).max() > 0.01 * metric.max():
@@ -37,15 +45,18 @@ def operations_in(tags: Tags, cell: Any) -> tuple[Any, Any]:
     return rotations, translations
 
 
-def images_of(site: Any, rotations: Any, translations: Any, cell: Any, tolerance: float) -> Any:
-    images = (rotations @ site + translations) % 1.0
-    gaps = images[:, None] - images
-    is_same = np.linalg.norm((gaps - gaps.round()) @ cell, axis=-1) < tolerance
-    return images[is_same.argmax(axis=1) == np.arange(len(images))]
+def is_identity(operations: Operations) -> bool:
+    return bool((operations[0] == np.eye(3)).all()) and not (operations[1] % 1).any()
 
 
-def _first(tags: Tags, *names: str) -> list[str]:
-    return next((tags[name] for name in names if tags.get(name, ["?"]) not in (["?"], ["."])), [])
+def images_of(site: Any, operations: Operations, cell: Any) -> Any:
+    images = (operations[0] @ site + operations[1]) % 1.0
+    return images[are_same(images[:, None], images, cell).argmax(axis=1) == np.arange(len(images))]
+
+
+def are_same(one: Any, other: Any, cell: Any) -> Any:
+    gaps = one - other
+    return np.linalg.norm((gaps - gaps.round()) @ cell, axis=-1) < _SAME_SITE
 
 
 def _parse(listed: list[str]) -> tuple[Any, Any]:
@@ -62,8 +73,8 @@ def _parse(listed: list[str]) -> tuple[Any, Any]:
 
 
 def _space_group(tags: Tags, cell: Any) -> Any:
-    numbers = _first(tags, "_space_group_it_number", "_symmetry_int_tables_number")
-    names = _first(tags, "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
+    numbers = first_of(tags, "_space_group_it_number", "_symmetry_int_tables_number")
+    names = first_of(tags, "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
     if numbers and not (re.fullmatch("[0-9]{1,3}", numbers[0]) and 1 <= int(numbers[0]) <= 230):
         raise Refused(f"The space group's number must be 1 to 230; got {numbers[0][:20]!r}.")
     number = int(numbers[0]) if numbers else None

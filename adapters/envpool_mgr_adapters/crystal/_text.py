@@ -43,6 +43,11 @@ def read_tags(text: str) -> Tags:
     return _read_block(deque((whole or blocks)[-1]))
 
 
+def first_of(tags: Tags, *names: str) -> list[str]:
+    """The values of the first of these tags that is given and known."""
+    return next((tags[name] for name in names if tags.get(name, ["?"]) not in (["?"], ["."])), [])
+
+
 def _read_block(lines: deque[str]) -> Tags:
     tags: Tags = {}
     while lines:

@@ -25,7 +25,8 @@ class RubricServer(ModuleServer):
             healthy until then.
         model: A Hugging Face text classifier, by name or folder. It scores the request's `text`.
         label: Its class whose probability is the score. By default the last.
-        workers: How many requests are scored at once, in threads.
+        workers: How many requests are scored at once, in threads. One worker, or a function that
+            uses signals, runs on the main thread.
         options: Those of `Command`.
     """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +22,16 @@ def load_classifier(model: str, label: str | None) -> Callable[..., dict[str, An
         raise ConfigError(f"label must be one of {', '.join(labels)}; got {label!r}.")
     # A model with one output is a reward model, whose raw output is the score.
     options = {"function_to_apply": "none"} if len(labels) == 1 else {}
+    positions = getattr(pipeline.model.config, "max_position_embeddings", None) or math.inf
+    limit = min(pipeline.tokenizer.model_max_length, positions)
 
     def classify(text: str) -> dict[str, Any]:
         if not isinstance(text, str):
             raise Refused("text must be a string.")
         text = text.encode(errors="replace").decode()
-        results = pipeline(text, top_k=None, truncation=True, **options)
+        if (tokens := len(pipeline.tokenizer(text, verbose=False)["input_ids"])) > limit:
+            raise Refused(f"text has {tokens} tokens, and the model's limit is {limit}.")
+        results = pipeline(text, top_k=None, **options)
         scores = {result["label"]: result["score"] for result in results}
         return {"score": scores[chosen], "labels": scores}
 
