@@ -118,6 +118,7 @@ def test_with_no_server_to_spare_the_suspect_gives_up_its_own(sequel):
     world.at(0.05, world.claims[0].reclaimed.set)
     with pytest.raises(Bug) if sequel == "raise" else contextlib.nullcontext():
         world.reset()
+    world.sleep(1)
     assert (world.reset()[0][0], world.claims[0].outcome) == (1, "worked")
 
 

@@ -60,7 +60,9 @@ class Draws:
         self._before: States = {}
 
     def reset_begins(self, *, looks: bool) -> None:
-        keys = {*self._attributes.generators(), *GLOBALS} if looks else self._drawn
+        keys: Iterable[Place | str] = self._drawn
+        if looks:
+            keys = [*self._attributes.generators(), *GLOBALS]
         self._before = states(self._attributes, keys)
 
     def reset_ended(self) -> None:

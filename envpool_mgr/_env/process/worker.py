@@ -147,9 +147,9 @@ class ProcessWorker:
             self.is_idle, self._has_info = True, False
             return step
         if reply == STEP_WITH_INFO:
-            step = self._results.get(None, borrow) + (self._infos.get(None),)  # noqa: RUF005
+            whole: Answer = (*self._results.get(None, borrow), self._infos.get(None))
             self.is_idle = self._has_info = True
-            return step
+            return whole
         if not reply:
             return None if reply is None else self._crash()
         return self._unpack(Reply(*pickle.loads(reply)), borrow)
