@@ -4,6 +4,7 @@ The classic verifiers API has a venv of its own, so its two are in its own test 
 """
 
 import asyncio
+import inspect
 import pickletools
 
 import aiohttp
@@ -93,6 +94,46 @@ def test_rays_private_names_are_there():
         True,
         print,
     )
+
+
+@pytest.mark.slow
+def test_the_private_methods_that_we_patch_in_sb3_take_what_we_pass_on():
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    def first_parameters(method, count):
+        return list(inspect.signature(method).parameters)[1 : count + 1]
+
+    assert first_parameters(DQN._setup_learn, 1) == ["total_timesteps"]
+    assert first_parameters(DQN._update_info_buffer, 2) == ["infos", "dones"]
+    assert first_parameters(DQN._store_transition, 6)[3:] == ["reward", "dones", "infos"]
+    assert first_parameters(ReplayBuffer._get_samples, 1) == ["batch_inds"]
+
+
+@pytest.mark.slow
+def test_torchrls_collector_keeps_its_settings_where_we_change_them():
+    from torchrl.collectors import Collector
+    from torchrl.envs import GymEnv
+
+    collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=4, set_truncated=False)
+    assert (collector._truncated_keys, collector._use_buffers) == ([], True)
+    collector._use_buffers, collector.frames_per_batch = False, 3
+    assert len(collector.rollout()) == 3
+    collector.shutdown()
+
+
+@pytest.mark.slow
+def test_rllibs_runner_keeps_its_episodes_for_metrics_where_we_look():
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    runner = SingleAgentEnvRunner(config=PPOConfig().environment("CartPole-v1"))
+    assert runner._needs_initial_reset
+    [ongoing] = runner.sample(num_timesteps=2)
+    assert list(runner._ongoing_episodes_for_metrics) == [ongoing.id_]
+    assert not runner._needs_initial_reset
+    assert runner.sample(num_episodes=1) == runner._done_episodes_for_metrics
+    runner.stop()
 
 
 def test_a_name_that_has_gone_gives_a_clear_error():

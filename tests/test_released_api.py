@@ -66,6 +66,9 @@ def broken_names(release):
             item, argument = breakage.obj, breakage.old_value or breakage.new_value
             if breakage.kind is Kind.ATTRIBUTE_CHANGED_VALUE or not is_shown(code, item):
                 continue
+            is_removed = breakage.kind is Kind.OBJECT_REMOVED
+            if is_removed and item.name == "__init__" and len(item.parameters) == 1:
+                continue  # it took nothing, and the inherited one serves
             name = f"{item.parent.name}.{item.name}"
             if not isinstance(argument, griffe.Parameter):
                 yield name
