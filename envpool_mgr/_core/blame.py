@@ -50,8 +50,9 @@ class Blame:
     def _may_withdraw(self, slot: Slot) -> bool:
         slots = self._lifecycle.slots
         out = sum(other.is_outlier for other in slots if other is not slot)
-        has_room = out + 1 <= OUTLIER_SHARE * len(slots) and self._lifecycle.has_peers(slot)
-        return has_room and not slot.draining and slot.state != "starting"
+        has_room = out + 1 <= OUTLIER_SHARE * self._lifecycle.size
+        is_free = not slot.draining and slot.state != "starting"
+        return has_room and is_free and self._lifecycle.has_peers(slot)
 
     def _withdraw(self, slot: Slot, detail: str) -> None:
         has_lasted = self._agenda.now - slot.launched_at >= STABLE_SECONDS and not slot.is_outlier

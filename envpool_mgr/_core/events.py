@@ -186,6 +186,11 @@ class Joined:
 
 
 @dataclass(slots=True)
+class Resized:
+    size: int
+
+
+@dataclass(slots=True)
 class Ticked:
     pass
 
@@ -213,6 +218,7 @@ Event = (
     | Measured
     | Ordered
     | Joined
+    | Resized
     | Ticked
     | Closed
 )

@@ -89,13 +89,19 @@ class Ledger:
             for preference, queue in self._queues.items()
             if preference is not None
             and preference.avoid
-            and not all(s.drained for s in self._slots)
+            and not all(s.drained or s.is_surplus for s in self._slots)
             and all(
-                s.drained or (s.state == "ready" and s.instance in preference.avoid)
+                s.drained or s.is_surplus or (s.state == "ready" and s.instance in preference.avoid)
                 for s in self._slots
             )
             for ticket in queue
         ]
+
+    def most_avoided(self) -> int:
+        """The most instances that are up and that one waiter cannot use."""
+        lists = [preference.avoid for preference in self._queues if preference is not None]
+        up = {slot.instance for slot in self._slots if slot.is_up} if any(lists) else set()
+        return max((len(up.intersection(avoid)) for avoid in lists), default=0)
 
     def remove(self, ticket: Ticket) -> Slot | None:
         """Forgets a waiter or a lease. Returns the slot, if it was a lease."""
@@ -202,7 +208,7 @@ class Ledger:
     def _is_worth_waiting_for(self, slot: Slot) -> bool:
         rests_long = slot.resting and slot.rests_until > self._agenda.now + LONGEST_OWN_REST
         lives = slot.state in ("ready", "suspect") and slot.misses_left > 0
-        return lives and not slot.draining and not rests_long
+        return lives and not (slot.draining or slot.is_surplus or rests_long)
 
     def _least_loaded(self, slots: set[Slot]) -> Slot | None:
         offers = (slot for load in sorted(self._offers) for slot in self._offers[load])

@@ -37,6 +37,8 @@ from envpool_mgr._core.shortage import Shortage
 from envpool_mgr._core.slot import TRANSITIONS, Slot, State
 from envpool_mgr._core.slowdown import Slowdown
 
+_EMPTY: tuple[State, ...] = ("queued", "backoff", "stopped")
+
 
 class Lifecycle:
     """Each slot has one timer for its next move, and one for the deadline of its start."""
@@ -59,6 +61,9 @@ class Lifecycle:
         self.slowdown = Slowdown(rules.recycle.slowdown or math.inf)
         self._numbers = itertools.count(1)
         self.slots = slots
+        # How many slots are not surplus, and those of them that are drained.
+        self.size = len(slots)
+        self.drained: set[Slot] = set()
         self.last_failure: str | None = None
         self.last_log_tail = ""
         self.updates = Updating(0, is_running=False, is_paused=False)
@@ -190,7 +195,7 @@ class Lifecycle:
 
     def recycle_if_due(self, slot: Slot) -> None:
         """To be called between episodes. At most a quarter of the pool is away for this."""
-        if not slot.draining and len(self._recycling) < max(1, self._rules.size // 4):
+        if not slot.draining and len(self._recycling) < max(1, self.size // 4):
             age = self._agenda.now - slot.launched_at
             due = slot.limits.reached(slot.episodes, age, slot.memory)
             due = due or self.slowdown.due(slot.index)
@@ -201,20 +206,39 @@ class Lifecycle:
 
     def join(self, index: int) -> None:
         if index == len(self.slots):
-            self.slots.append(Slot(index, self._agenda.now, "stopped"))
+            self.slots.append(Slot(index, self._agenda.now, "stopped", is_surplus=True))
         slot = self.slots[index]
+        if slot.is_surplus:
+            self.size += 1
+            slot.set_surplus(False, self._agenda.now)
+            if slot.leases:  # it has not stopped yet, and need not
+                self._ledger.review(slot)
+                return
         slot.on_trial = slot.is_outlier = slot.misconfigured = False
         slot.last_reason = slot.failed_at = None
         self.order(slot, drained=False, force=False)
 
+    def retire(self, slot: Slot) -> None:
+        """Takes a slot out of the pool's size. `vacate` it once its leases are back."""
+        self.size -= 1
+        slot.set_surplus(True, self._agenda.now)
+        slot.drained = False
+        self.drained.discard(slot)
+        self._ledger.review(slot)
+
+    def vacate(self, slot: Slot) -> None:
+        slot.on_trial = slot.is_outlier = False
+        if slot.state in _EMPTY:
+            self._settle_empty(slot)
+        elif slot.state != "stopping":
+            self._stop(slot, Stop if slot.state == "ready" else Kill, "the pool has shrunk")
+
     def order(self, slot: Slot, *, drained: bool, force: bool) -> None:
         slot.drained, slot.failures = drained, 0
-        if slot in self._queued:
-            self._queued.remove(slot)
+        self.drained = self.drained | {slot} if drained else self.drained - {slot}
         detail = f"was {'drained' if drained else 'restarted'} on request"
-        if slot.state in ("queued", "backoff", "stopped"):
-            self._drop_pending(slot)
-            self._stopped(slot)
+        if slot.state in _EMPTY:
+            self._settle_empty(slot)
         elif slot.leases and not force:
             self.drain(slot, "requested", detail)
         elif slot.state != "stopping":
@@ -254,6 +278,12 @@ class Lifecycle:
                 self._enter(slot, "stopped")
             elif slot.state not in ("stopping", "stopped"):
                 self._stop(slot, Stop if slot.state == "ready" else Kill, detail)
+
+    def _settle_empty(self, slot: Slot) -> None:
+        if slot.state == "queued":
+            self._queued.remove(slot)
+        self._drop_pending(slot)
+        self._stopped(slot)
 
     def _drain_on(self, slot: Slot) -> None:
         self._ledger.review(slot)
@@ -375,7 +405,7 @@ class Lifecycle:
         if self._rules.attached:
             return all(other.misconfigured for other in self.slots)
         tried_enough = slot.misconfigured or slot.failures >= HOPELESS_STARTS
-        return tried_enough and all(other.failures for other in self.slots)
+        return tried_enough and all(other.failures or other.is_surplus for other in self.slots)
 
     def _stop(self, slot: Slot, how: type[Work], detail: str) -> None:
         self._agenda.cancel(("start", slot.index))
@@ -389,7 +419,7 @@ class Lifecycle:
         failures = max(slot.failures, slot.withdrawals * slot.is_outlier)
         if self._rules.attached and slot.last_reason == "faulted":
             failures += 4  # nothing has been mended, and its probe would let it straight back in
-        if self._ending or slot.drained:
+        if self._ending or slot.drained or slot.is_surplus:
             self._recycling.discard(slot)
             self._shortage.excuse(slot)
             self._enter(slot, "stopped")

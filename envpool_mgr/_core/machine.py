@@ -15,6 +15,7 @@ from envpool_mgr._core.events import Event, InstanceId, Ticket
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.lifecycle import Lifecycle
 from envpool_mgr._core.rules import LONG_WAIT_SECONDS, OPINION_SECONDS, WARN_EVERY_SECONDS, Rules
+from envpool_mgr._core.sizing import Sizing
 from envpool_mgr._core.slot import Slot
 
 _HOLDERS_NAMED = 8
@@ -32,12 +33,17 @@ class Machine:
             rules, self._agenda, self.slots, self.ledger, rng, self._give_up
         )
         self._blame = Blame(rules, self._agenda, self.ledger, self._lifecycle)
+        self._sizing = Sizing(rules, self._agenda, self.ledger, self._lifecycle)
         # Why no more leases are given, once the pool is closed or has given up.
         self.ended: str | None = None
 
     @property
     def last_failure(self) -> str | None:
         return self._lifecycle.last_failure
+
+    @property
+    def max_size(self) -> int:
+        return len(self.slots) if self.rules.attached else self._sizing.most
 
     def next_due(self) -> float | None:
         return self._agenda.next_due()
@@ -46,9 +52,12 @@ class Machine:
         self._agenda.now = now
         was_crowded = bool(self.ledger.waiters)
         self._apply(event)
-        self._lifecycle.start_queued()
-        while (slot := self.ledger.grant_next()) is not None:
-            self._lifecycle.usage_changed(slot)
+        is_sizing = self.ended is None and not self.rules.attached
+        if is_sizing:
+            self._sizing.shrink()
+        self._start_and_grant()
+        if is_sizing and self._sizing.grow():
+            self._start_and_grant()
         for ticket in self.ledger.exhausted():
             self._refuse_as_exhausted(ticket)
         self.ledger.reclaim_for_waiters()
@@ -73,7 +82,8 @@ class Machine:
         """
         slot = self.slots[index]
         envs = sum(ticket.holder not in callers for ticket in slot.leases)
-        if envs <= 1 or self.ledger.free_seats(without=slot) >= envs - 1:
+        can_grow = self._lifecycle.size < self.max_size
+        if envs <= 1 or can_grow or self.ledger.free_seats(without=slot) >= envs - 1:
             return None
         return (
             f"The {envs} holders of slot {index} of {self.rules.name!r} have nowhere to go. Force "
@@ -82,17 +92,25 @@ class Machine:
 
     def summary(self) -> str:
         """The states of the slots, who holds what, and the last failure."""
-        states = Counter("leased" if slot.leases else slot.state for slot in self.slots)
+        used = [slot for slot in self.slots if slot.leases or not slot.is_surplus]
+        states = Counter("leased" if slot.leases else slot.state for slot in used)
         parts = [f"{n} {'in backoff' if s == 'backoff' else s}" for s, n in states.items()]
         lines = [f"({', '.join(parts)}, {len(self.ledger.waiters)} waiting)."]
         for ticket, slot in itertools.islice(self.ledger.leases.items(), _HOLDERS_NAMED):
             lines.append(f"Slot {slot.index} is held by {slot.leases[ticket]}.")
         if len(self.ledger.leases) > _HOLDERS_NAMED:
             lines.append(f"There are {len(self.ledger.leases) - _HOLDERS_NAMED} more leases.")
+        if self.rules.max_size == len(used) == states["leased"]:
+            lines.append(f"The pool has reached max_size={self.rules.max_size}.")
         booting = next((s for s in self.slots if s.state == "starting" and s.last_miss), None)
         if booting is not None and not self.rules.attached:
             lines.append(f"Slot {booting.index} is not ready yet: {booting.last_miss}.")
         return "\n".join(lines) + self._failure_report()
+
+    def _start_and_grant(self) -> None:
+        self._lifecycle.start_queued()
+        while (slot := self.ledger.grant_next()) is not None:
+            self._lifecycle.usage_changed(slot)
 
     def _failure_report(self) -> str:
         if self.last_failure is None:
@@ -144,11 +162,13 @@ class Machine:
                     self._expire(holder, "its holder is frozen, or its node is out of reach")
                 self._holder_died(holder)
             case events.Ordered(index, drained, force):
-                if self.ended is None:
+                if self.ended is None and not self.slots[index].is_surplus:
                     self._lifecycle.order(self.slots[index], drained=drained, force=force)
             case events.Joined(index):
                 if self.ended is None:
                     self._lifecycle.join(index)
+            case events.Resized(size):
+                self._sizing.resize(size)
             case events.Closed():  # pragma: no branch  (there is no other event)
                 self._end(f"Pool {self.rules.name!r} is closed.", "the pool was closed")
 

@@ -31,6 +31,8 @@ OUTLIER_SHARE = 0.5
 TRIAL_BACKOFFS = 10
 # A second opinion waits so long for another instance to come up.
 OPINION_SECONDS = 10.0
+# A pool that sizes itself keeps an instance for so long after it has last needed it.
+IDLE_SECONDS = 180.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,3 +57,7 @@ class Rules:
     min_ready: int
     min_ready_grace: float
     recycle: RecycleLimits
+    # With None the size is fixed, but for `Resized`.
+    max_size: int | None = None
+    spares: int = 0
+    idle_seconds: float = IDLE_SECONDS

@@ -66,8 +66,12 @@ class Shortage:
                 self._agenda.emit(Announce("info", f"Pool {self._rules.name!r} is whole again."))
         self._warned_of = min(self._warned_of, len(self._down))
 
+    @property
+    def _size(self) -> int:
+        return sum(not slot.is_surplus for slot in self._slots)
+
     def _too_few(self, down: int) -> bool:
-        return len(self._slots) - down < self._rules.min_ready
+        return self._size - down < self._rules.min_ready
 
     def _really_down(self) -> list[Slot]:
         return [slot for slot in self._down if slot not in self._on_probation]
@@ -80,7 +84,7 @@ class Shortage:
             return
         self._warned_of = len(self._down)
         message = (
-            f"Pool {self._rules.name!r} is degraded: {len(down)} of {len(self._slots)} instances "
+            f"Pool {self._rules.name!r} is degraded: {len(down)} of {self._size} instances "
             f"are down. Slot {down[0].index}, down for {lasted:.0f} s, {down[0].last_failure}."
         )
         self._agenda.emit(Announce("warning", message))
@@ -92,6 +96,6 @@ class Shortage:
             self._agenda.after("grace", _LOOK_AGAIN, self._grace_ended)
             return
         self._give_up(
-            f"only {rules.size - down} of {rules.size} instances were up after "
+            f"only {self._size - down} of {self._size} instances were up after "
             f"min_ready_grace={rules.min_ready_grace:g} s, fewer than min_ready={rules.min_ready}"
         )

@@ -78,6 +78,8 @@ class Slot:
     drain_reason: Reason = "recycled"
     # It is to stay stopped, on request.
     drained: bool = False
+    # The pool has shrunk without it. It gets no more leases, and stops once it has none.
+    is_surplus: bool = False
     # When it entered each of its latest states.
     history: deque[tuple[float, State]] = field(default_factory=lambda: deque(maxlen=_HISTORY))
 
@@ -90,7 +92,7 @@ class Slot:
 
     @property
     def is_up(self) -> bool:
-        return self.state == "ready" and not self.draining
+        return self.state == "ready" and not self.draining and not self.is_surplus
 
     @property
     def in_service(self) -> bool:
@@ -104,5 +106,11 @@ class Slot:
         self.state, self.since = state, now
         self.history.append((now, state))
 
+    def set_surplus(self, is_surplus: bool, now: float) -> None:
+        self._seconds, self.since = self.state_seconds(now), now
+        self.is_surplus = is_surplus
+
     def state_seconds(self, now: float) -> dict[State, float]:
+        if self.is_surplus and self.state == "stopped":  # which takes nothing from the uptime
+            return dict(self._seconds)
         return {**self._seconds, self.state: self._seconds[self.state] + now - self.since}

@@ -37,6 +37,8 @@ class SlotStatus:
     # It has been asked to stop, and does so once its leases are back; and to stay stopped.
     draining: bool = False
     drained: bool = False
+    # The pool has shrunk without it. It is stopped, or will be once its leases are back.
+    surplus: bool = False
     # It gets one call at a time until one works.
     on_trial: bool = False
     # The number of the last update that it has, of those that go to every instance; or 0.
@@ -81,8 +83,9 @@ def slot_status(
         node=node,
         machine=machine,
         last_miss=(slot.state in ("starting", "suspect") and slot.last_miss) or None,
-        draining=slot.draining is not None,
+        draining=slot.draining is not None or (slot.is_surplus and bool(slot.leases)),
         drained=slot.drained,
+        surplus=slot.is_surplus,
         on_trial=slot.on_trial,
         update=slot.update or 0,
         last_incident=last_incident,
@@ -110,6 +113,8 @@ class PoolStatus:
     # Why it gives no more leases, once it is closed or has given up.
     ended: str | None = None
     calls_in_flight: int = 0
+    # The most slots that the pool would use.
+    max_size: int = 0
     # How many updates have gone to every instance.
     update: int = 0
     # The address of the status page that was served last.
@@ -119,12 +124,12 @@ class PoolStatus:
 
     @property
     def size(self) -> int:
-        return len(self.slots)
+        return sum(not (slot.surplus and slot.state == "stopped") for slot in self.slots)
 
     @property
     def desired(self) -> int:
-        """How many slots have not been drained."""
-        return sum(not slot.drained for slot in self.slots)
+        """How many slots should have an instance."""
+        return sum(not (slot.drained or slot.surplus) for slot in self.slots)
 
     @property
     def cut_share(self) -> float:

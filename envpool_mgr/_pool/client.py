@@ -16,7 +16,7 @@ from envpool_mgr import _clock
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_connection_error, load_rule
 from envpool_mgr._core.events import Accused, InstanceId, Outcome, Preference
-from envpool_mgr._errors import InstanceLost, PoolUnavailable, printable
+from envpool_mgr._errors import ConfigError, InstanceLost, PoolUnavailable, printable
 from envpool_mgr._observe.counts import Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
@@ -229,6 +229,11 @@ async def order(info: PoolInfo, slot: int, drained: bool, force: bool) -> PoolSt
     return reply.value
 
 
+async def resize(info: PoolInfo, size: int) -> None:
+    link = link_to(info)
+    await _ask(link, messages.Resize(link.next_number(), size))
+
+
 async def recall(info: PoolInfo, key: str) -> bytes | None:
     """What a holder has had the pool `remember`."""
 
@@ -321,6 +326,8 @@ async def _ask(link: Link, message: messages.Request, timeout: float = ANSWER_SE
             f"process {link.info.owner_pid}, may be frozen."
         )
     if isinstance(reply, messages.Refused):
+        if reply.is_invalid:
+            raise ConfigError(reply.message)
         kind = Unreachable if reply.unreachable else PoolUnavailable
         raise (InstanceLost if reply.exhausted else kind)(reply.message)
     return reply

@@ -12,7 +12,9 @@ class PoolInfo:
     name: str
     # What `Backend.describe` says.
     backend: str
+    # As the pool began. `Pool.size` and `Pool.max_size` ask how they stand.
     size: int
+    max_size: int
     capacity: int
     address: str
     log_dir: str
@@ -31,7 +33,7 @@ class PoolInfo:
     times_steps: bool = False
     # A server that is given up can be left running for a while, beside its slot's next.
     may_overlap: bool = False
-    # Its servers come and go, so `size` is only how it began.
+    # Its attached servers come and go.
     is_elastic: bool = False
     is_log_dir_temporary: bool = False
     # The handle stands for whichever pool is published under `name`.

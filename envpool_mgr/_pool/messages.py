@@ -109,6 +109,10 @@ class Order(Message):
     force: bool
 
 
+class Resize(Message):
+    size: int
+
+
 class Remember(Message):
     key: str
     value: bytes
@@ -144,6 +148,7 @@ Request = (
     | Linger
     | GetStatus
     | Order
+    | Resize
     | Remember
     | Recall
     | Count
@@ -165,6 +170,8 @@ class Refused(Message):
     exhausted: bool = False
     # The pool is going or has gone, and another may take its place.
     unreachable: bool = False
+    # It could never be done, so the caller is wrong.
+    is_invalid: bool = False
 
 
 class Reshuffled(Message):

@@ -19,15 +19,16 @@ from envpool_mgr._backends.base import Backend
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import dump_rule
 from envpool_mgr._backends.probes import endpoint_function
-from envpool_mgr._core.rules import LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
+from envpool_mgr._core.rules import IDLE_SECONDS, LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._errors import ConfigError, PoolUnavailable
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
-from envpool_mgr._observe.status import PoolStatus
+from envpool_mgr._observe.status import PoolStatus, SlotStatus
 from envpool_mgr._options import (
     DEFAULT_TIMEOUTS,
     MAX_SLOTS,
     RecycleLimits,
     count,
+    optional,
     pool_name,
     seconds,
 )
@@ -63,6 +64,9 @@ class Pool:
     Args:
         backend: How to start, probe and stop an instance.
         size: How many instances. 1 by default; for `Attached`, the number of addresses.
+        max_size: Lets the pool grow from `size` up to this, to its leases plus its spares. It stops
+            what it has not needed for three minutes. Without it, only `resize` changes the size.
+        spares: With `max_size`, how many instances to keep beyond those that are needed. Default 1.
         capacity: How many leases an instance takes at a time.
         name: Names the pool in messages, log files and metrics.
         startup_timeout: Time to pass the first probe and `prepare`. Default 300.
@@ -100,6 +104,8 @@ class Pool:
         backend: Backend,
         *,
         size: int | None = None,
+        max_size: int | None = None,
+        spares: int | None = None,
         capacity: int = 1,
         name: str = "pool",
         startup_timeout: float | None = None,
@@ -143,9 +149,13 @@ class Pool:
                 raise ConfigError("size and min_ready need a fixed list of addresses.")
             size = (roster := Roster(name, source)).first_size
         size = count("size", (backend.size or 1) if size is None else size, most=MAX_SLOTS)
+        max_size, spares = _checked_growth(backend, size, max_size, spares)
         rules = Rules(
             name=pool_name(name),
             size=size,
+            max_size=max_size,
+            spares=spares,
+            idle_seconds=IDLE_SECONDS,
             capacity=count("capacity", capacity),
             attached=backend.attached,
             single_use=backend.single_use,
@@ -159,7 +169,7 @@ class Pool:
             max_backoff=seconds("max_backoff", max_backoff),
             lease_timeout=seconds("lease_timeout", lease_timeout),
             max_waiters=count("max_waiters", max_waiters),
-            min_ready=count("min_ready", min_ready, least=0, most=size),
+            min_ready=count("min_ready", min_ready, least=0, most=max_size or size),
             min_ready_grace=seconds("min_ready_grace", min_ready_grace),
             recycle=RecycleLimits.checked(
                 chosen["recycle_episodes"],
@@ -183,6 +193,7 @@ class Pool:
             name=name,
             backend=backend.describe(),
             size=size,
+            max_size=max_size or size,
             capacity=rules.capacity,
             address=owner.address,
             log_dir=str(logs.path),
@@ -262,10 +273,17 @@ class Pool:
 
     @property
     def size(self) -> int:
-        if self._current().is_elastic:
-            with contextlib.suppress(PoolUnavailable):
-                return self.status().size
-        return self._current().size
+        """How many slots it has now."""
+        with contextlib.suppress(PoolUnavailable):
+            return self.status().size
+        return self._info.size
+
+    @property
+    def max_size(self) -> int:
+        """How many slots it may have. Go by this to tell whether it has room."""
+        with contextlib.suppress(PoolUnavailable):
+            return self.status().max_size
+        return self._info.max_size
 
     @property
     def capacity(self) -> int:
@@ -288,8 +306,7 @@ class Pool:
         """Blocks until all undrained slots are ready. Raises `PoolUnavailable` as `lease` does."""
         timeout = self._timeout(timeout)
         started, warn_after = _clock.now(), LONG_WAIT_SECONDS
-        least = int(self._info.is_elastic)
-        while (status := self._status_by(started + timeout)).ready < max(status.desired, least):
+        while not self._is_ready(status := self._status_by(started + timeout)):
             waited = _clock.now() - started
             if status.ended is not None:
                 raise PoolUnavailable(status.ended)
@@ -315,6 +332,24 @@ class Pool:
     def drain(self, slot: int, *, force: bool = False, timeout: float | None = None) -> None:
         """As `restart`, but the slot stays stopped until that is called."""
         self._order(slot, True, force, timeout)
+
+    def resize(self, size: int, *, timeout: float | None = None) -> None:
+        """Changes `size`, which for a pool with a `max_size` is the least that it keeps.
+
+        It blocks until the new instances are ready, or the idle ones have stopped. A leased one
+        stops later, once it is released. After `timeout` it raises `PoolUnavailable`, and the
+        request still stands.
+        """
+        size, timeout = count("size", size, most=MAX_SLOTS), self._timeout(timeout)
+        old = {slot.slot for slot in self.status().slots if not slot.surplus}
+        block(client.resize(self._info, size))
+
+        def is_changing(slot: SlotStatus) -> bool:
+            if slot.surplus:
+                return slot.state == "stopping"
+            return slot.slot not in old and slot.state != "ready" and not slot.drained
+
+        self._await_slots(is_changing, timeout)
 
     def status(self, *, history: bool = False) -> PoolStatus:
         """A snapshot; with `history`, of the slots' timelines and the latest incidents too.
@@ -378,22 +413,35 @@ class Pool:
         return f"<Pool {self.name!r} of {self._info.size}, owned by process {self._info.owner_pid}>"
 
     def _order(self, slot: int, drained: bool, force: bool, timeout: float | None) -> None:
-        slot, timeout = count("slot", slot, least=0, most=self.size - 1), self._timeout(timeout)
+        slot = count("slot", slot, least=0, most=len(self.status().slots) - 1)
+        timeout = self._timeout(timeout)
+        before = block(client.order(self._info, slot, drained, force)).slots[slot]
+
+        def is_changing(now: SlotStatus) -> bool:
+            is_new = now.generation > before.generation and now.state == "ready"
+            is_done = now.state == "stopped" if drained or now.surplus else is_new
+            return now.slot == slot and not is_done
+
+        self._await_slots(is_changing, timeout)
+
+    def _await_slots(self, is_changing: Callable[[SlotStatus], bool], timeout: float) -> None:
         deadline = _clock.now() + timeout
-        before = block(client.order(self._info, slot, drained, force))
         while (status := self.status()).ended is None:
-            now = status.slots[slot]
-            is_new = now.generation > before.slots[slot].generation and now.state == "ready"
-            if now.state == "stopped" if drained else is_new:
+            if (slot := next(filter(is_changing, status.slots), None)) is None:
                 return
             if _clock.now() >= deadline:
-                held = f", and held by {', '.join(now.holders)}" if now.holders else ""
+                held = f", and held by {', '.join(slot.holders)}" if slot.holders else ""
+                why = slot.last_miss or (slot.state == "backoff" and slot.last_failure)
                 raise PoolUnavailable(
-                    f"Slot {slot} of {self.name!r} is still {now.state} after {timeout:g} s{held}. "
-                    "The request stands."
+                    f"Slot {slot.slot} of {self.name!r} is still {slot.state} after {timeout:g} s"
+                    f"{held}{f': {why}' if why else ''}. The request stands."
                 )
             time.sleep(0.02)
         raise PoolUnavailable(status.ended)
+
+    def _is_ready(self, status: PoolStatus) -> bool:
+        ready = sum(slot.state == "ready" and not slot.surplus for slot in status.slots)
+        return ready >= max(status.desired, self._info.is_elastic)
 
     def _current(self) -> PoolInfo:
         if self._info.follows_name:
@@ -439,6 +487,23 @@ def _with_defaults(backend: Backend, **given: Any) -> dict[str, Any]:
             raise ConfigError(f"A backend's defaults may name {known}; got {option!r}.")
     chosen = {option: value for option, value in given.items() if value is not None}
     return {**_BACKEND_DEFAULTS, **backend.defaults, **chosen}
+
+
+def _checked_growth(
+    backend: Backend, size: int, max_size: int | None, spares: int | None
+) -> tuple[int | None, int]:
+    spares = optional(count, "spares", spares, least=0, most=MAX_SLOTS)
+    if max_size is None:
+        if spares:
+            raise ConfigError("spares needs max_size. In a pool of fixed size, add them to size.")
+        return None, 0
+    if backend.attached or backend.size is not None:
+        raise ConfigError(
+            "max_size needs servers that the pool launches. This backend has its own list of them."
+        )
+    if (max_size := count("max_size", max_size, most=MAX_SLOTS)) < size:
+        raise ConfigError(f"max_size is {max_size}, which is less than size={size}.")
+    return max_size, 1 if spares is None else spares
 
 
 def _check_fit(backend: Backend, rules: Rules) -> None:

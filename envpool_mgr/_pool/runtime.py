@@ -23,6 +23,7 @@ from envpool_mgr._loop_thread import call_from_thread
 from envpool_mgr._observe.counts import Counts, Histogram
 from envpool_mgr._observe.log_dir import LogDir
 from envpool_mgr._observe.status import PoolStatus, SlotStatus, slot_status
+from envpool_mgr._options import MAX_SLOTS
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.instances import Instances
 from envpool_mgr._pool.notes import Notes
@@ -61,6 +62,7 @@ class Runtime:
         roster: Roster | None,
     ) -> None:
         self._roster = roster
+        self._has_fixed_servers = backend.attached or backend.size is not None
         self._loop = loop
         self._rules = rules
         self._started_at = time.time()
@@ -143,6 +145,10 @@ class Runtime:
                 return self._send(holder, messages.Status(number, self.status(history)))
             case messages.Order():
                 return self._order(holder, message)
+            case messages.Resize(number, size):
+                if (refusal := self._obstacle_to_size(size)) is not None:
+                    return self._send(holder, messages.Refused(number, refusal, is_invalid=True))
+                self._dispatch(events.Resized(size))
             case messages.Release(_, lease, outcome, detail):
                 self._dispatch(events.Released(Ticket(holder, lease), outcome, detail))
             case messages.Accuse(_, accusation):
@@ -181,6 +187,7 @@ class Runtime:
             slots=tuple(
                 self._slot_status(index, history) for index in range(len(self._machine.slots))
             ),
+            max_size=self._machine.max_size,
             page=(self._notes.read(messages.PAGE_NOTE) or b"").decode() or None,
             calls_in_flight=sum(holder.in_flight for holder in self._holders.values()),
             incidents=tuple(self.recorder.recent) if history else (),
@@ -195,10 +202,11 @@ class Runtime:
         )
 
     def _order(self, holder: int, order: messages.Order) -> None:
-        refusal: str | None = f"There is no slot {order.slot}."
+        slots = self._machine.slots
+        refusal: str | None = f"Pool {self._rules.name!r} has no slot {order.slot} in use."
         if self._roster is not None and order.slot in self._roster.vacant:
             refusal = f"Slot {order.slot} has no server: its address is no longer listed."
-        elif 0 <= order.slot < len(self._machine.slots):
+        elif 0 <= order.slot < len(slots) and not slots[order.slot].is_surplus:
             obstacle = self._machine.obstacle_to_draining(order.slot, self._reusers)
             refusal = None if order.force else obstacle
         if refusal is not None:
@@ -206,6 +214,18 @@ class Runtime:
             return
         self._send(holder, messages.Status(order.number, self.status()))
         self._dispatch(events.Ordered(order.slot, order.drained, order.force))
+
+    def _obstacle_to_size(self, size: int) -> str | None:
+        rules = self._rules
+        if self._has_fixed_servers:
+            why = "it has one slot for each of its backend's servers. Change the list of those"
+        elif size < max(rules.min_ready, 1):
+            why = f"it has min_ready={rules.min_ready}"
+        elif size > (rules.max_size or MAX_SLOTS):
+            why = f"it has max_size={rules.max_size or MAX_SLOTS}"
+        else:
+            return None
+        return f"Pool {rules.name!r} cannot be resized to {size}: {why}."
 
     def _slot_status(self, index: int, history: bool) -> SlotStatus:
         life = self.instances.lives.get(index)
