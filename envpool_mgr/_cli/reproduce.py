@@ -66,7 +66,8 @@ def reproduce(
     with contextlib.ExitStack() as stack:
         pool = None
         if config is not None:  # with no log_dir, since these are no real incidents
-            pool = stack.enter_context(Pool.from_file(config, pool_name, size=1, log_dir=None))
+            one = {"size": 1, "max_size": None, "spares": None, "min_ready": 0}
+            pool = stack.enter_context(Pool.from_file(config, pool_name, **one, log_dir=None))
         factory = chosen_factory(env, pool)
         options: EnvOptions = {
             "pool": pool,

@@ -61,9 +61,10 @@ class Lifecycle:
         self.slowdown = Slowdown(rules.recycle.slowdown or math.inf)
         self._numbers = itertools.count(1)
         self.slots = slots
-        # How many slots are not surplus, and those of them that are drained.
+        # How many slots are not surplus, and those of them that are drained or fail again and again.
         self.size = len(slots)
         self.drained: set[Slot] = set()
+        self.failing: set[Slot] = set()
         self.last_failure: str | None = None
         self.last_log_tail = ""
         self.updates = Updating(0, is_running=False, is_paused=False)
@@ -224,6 +225,7 @@ class Lifecycle:
         slot.set_surplus(True, self._agenda.now)
         slot.drained = False
         self.drained.discard(slot)
+        self.failing.discard(slot)
         self._ledger.review(slot)
 
     def vacate(self, slot: Slot) -> None:
@@ -346,6 +348,7 @@ class Lifecycle:
 
     def _healthy(self, slot: Slot) -> None:
         self._has_worked = True
+        self.failing.discard(slot)
         self._agenda.cancel(("start", slot.index))
         if slot.state == "starting":
             self._recycling.discard(slot)
@@ -420,6 +423,7 @@ class Lifecycle:
         if self._rules.attached and slot.last_reason == "faulted":
             failures += 4  # nothing has been mended, and its probe would let it straight back in
         if self._ending or slot.drained or slot.is_surplus:
+            self.failing.discard(slot)
             self._recycling.discard(slot)
             self._shortage.excuse(slot)
             self._enter(slot, "stopped")
@@ -429,6 +433,8 @@ class Lifecycle:
             doubled = self._rules.backoff * 2 ** min(failures - 2, 30)
             backoffs = TRIAL_BACKOFFS if slot.on_trial and self.has_peers(slot) else 1
             delay = min(doubled, backoffs * self._rules.max_backoff) * self._rng.uniform(0.5, 1.0)
+            if failures >= HOPELESS_STARTS:
+                self.failing.add(slot)
             self._enter(slot, "backoff")
             self._later(slot, delay, lambda: self._queue(slot))
 

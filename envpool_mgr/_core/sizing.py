@@ -6,7 +6,7 @@ from envpool_mgr._core.agenda import Agenda
 from envpool_mgr._core.commands import Announce
 from envpool_mgr._core.ledger import Ledger
 from envpool_mgr._core.lifecycle import Lifecycle
-from envpool_mgr._core.rules import HOPELESS_STARTS, Rules
+from envpool_mgr._core.rules import Rules
 from envpool_mgr._core.slot import Slot
 
 
@@ -66,16 +66,11 @@ class Sizing:
         demand = len(ledger.leases) + len(ledger.waiters)
         needed = -(-demand // rules.capacity) + rules.spares
         if ledger.waiters and needed < self.most:
-            needed = max(needed, ledger.most_avoided() + 1) + self._count_failing()
+            needed = max(needed, ledger.most_avoided() + 1)
+        if demand:  # a slot may have a bad GPU or a port that is taken, where another would work
+            needed += len(self._lifecycle.failing)
         needed = max(needed, self._least, rules.min_ready) + len(self._lifecycle.drained)
         return min(needed, self.most)
-
-    def _count_failing(self) -> int:
-        """A slot may have a bad GPU or a port that is taken, where another would work."""
-        return sum(
-            slot.failures >= HOPELESS_STARTS and not (slot.is_up or slot.is_surplus)
-            for slot in self._lifecycle.slots
-        )
 
     def _follow_demand(self) -> None:
         before, self._needed = self._needed, self._count_needed()

@@ -85,7 +85,7 @@ def evaluate(
     if isinstance(policy, type) and not any("__call__" in vars(c) for c in policy.__mro__):
         raise ConfigError(f"The policy class {policy.__name__} needs __call__(self, observation).")
     plan = EnvPlan(factory, {"fault_budget": None, **options, "standby": 0})  # all have seeds
-    room = plan.pool.size * plan.pool.capacity if plan.pool else None
+    room = plan.pool.max_size * plan.pool.capacity if plan.pool else None
     workers = min(room or 1, _MOST_WORKERS_BY_DEFAULT) if workers is None else workers
     workers = count("workers", workers, most=room or 4096)
     run = _Run(plan, policy, checks.checked_seeds(seeds), checks.checked_scenarios(scenarios))

@@ -173,7 +173,7 @@ class ResumingServer(StickyServer):
         claim, leases = self._lease.claim, self._dispatcher.leases
         if claim.lost is None:
             self._left.append(claim.instance)
-            if claim.info.size == claim.info.capacity == 1 and not claim.info.attached:
+            if claim.info.max_size == claim.info.capacity == 1 and not claim.info.attached:
                 why = "has the state of calls that are to be replayed"
                 client.accuse(claim.info, Accused(claim.instance, "stale", why))
         self._leave()

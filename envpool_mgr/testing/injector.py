@@ -84,12 +84,13 @@ class FaultInjector:
         """
         if kind not in _SIGNALS:
             raise ConfigError(f"kind must be 'kill' or 'freeze'; got {kind!r}.")
-        optional(count, "slot", slot, least=0, most=self._pool.size - 1)
+        status = self._pool.status()
+        optional(count, "slot", slot, least=0, most=max(status.max_size, len(status.slots)) - 1)
         self._hit = [process for process in self._hit if process.is_running()]
         spared = {process.pid for process in self._hit}
         ready = [
             s
-            for s in self._pool.status().slots
+            for s in status.slots
             if s.state == "ready" and s.pid and s.pid not in spared and slot in (None, s.slot)
             if s.machine is None or s.machine == this_machine()
         ]

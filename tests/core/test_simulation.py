@@ -5,6 +5,7 @@ import pytest
 
 from envpool_mgr._core.lifecycle import Lifecycle
 from envpool_mgr._core.machine import Machine
+from envpool_mgr._core.sizing import Sizing
 from envpool_mgr._core.slot import REASONS, TRANSITIONS, Slot
 from tests.core.world import World
 
@@ -41,6 +42,12 @@ def test_it_notices_when_late_replies_are_believed(monkeypatch):
 
     monkeypatch.setattr(Lifecycle, "answered", gullible)
     with pytest.raises(AssertionError, match="two live processes|offered unprepared"):  # noqa: RUF043
+        simulate(range(1000))
+
+
+def test_it_notices_when_the_pool_thrashes(monkeypatch):
+    monkeypatch.setattr(Sizing, "_seconds_to_keep", lambda self: 0.0)
+    with pytest.raises(AssertionError, match="needed a moment ago"):
         simulate(range(1000))
 
 

@@ -55,8 +55,12 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         capacity, attached = rng.choice([1, 1, 3]), rng.random() < 0.15
+        size, grows = rng.randint(1, 4), not attached and rng.random() < 0.4
         self.rules = rules(
-            size=rng.randint(1, 4),
+            size=size,
+            max_size=size + rng.randint(0, 4) if grows else None,
+            spares=rng.randint(0, 2) * grows,
+            idle_seconds=5,
             capacity=capacity,
             attached=attached,
             single_use=capacity == 1 and not attached and rng.random() < 0.2,
@@ -74,6 +78,9 @@ class World:
         self.preferences = {}
         self.holders = [0, 1, 2]
         self.update = 0
+        self.least, self.most = size, self.rules.max_size or size
+        # When the demand last called for each number of instances, since the last resize.
+        self.called_for = {}
 
     def run(self):
         self.send(events.Ticked())
@@ -93,14 +100,17 @@ class World:
             if slot.drained:
                 self.send(events.Ordered(slot.index, drained=False, force=False))
         self.run_until(lambda: self.now > end + 35 and self.is_whole())  # all news has come
-        for _ in range(2 * self.rules.size):
+        self.run_until(lambda: len(self.running()) == self.due() and self.is_whole())
+        for _ in range(2 * self.most):
             self.request(timeout=1000)
             self.run_until(lambda: self.held)
             self.release(*self.held, "worked")
             self.run_until(self.is_whole)
         assert not any(slot.on_trial for slot in self.machine.slots), "a trial never ends"
-        for _ in range(self.rules.size * self.rules.capacity):
+        for _ in range(self.most * self.rules.capacity):
             self.request(timeout=1000)
+        if self.rules.max_size:
+            self.run_until(self.is_whole)
         assert not self.waiting, "a recovered pool serves its whole capacity at once"
 
         self.send(events.Closed())
@@ -112,7 +122,21 @@ class World:
         return all(
             slot.in_service and self.processes[slot.index].state == "running"
             for slot in self.machine.slots
+            if not (slot.is_surplus and slot.state == "stopped")
         )
+
+    def running(self):
+        return [slot for slot, process in self.processes.items() if process.state != "dead"]
+
+    def due(self):
+        """The size that the leases and requests of this moment call for."""
+        instances = -(-(len(self.held) + len(self.waiting)) // self.rules.capacity)
+        return min(max(instances + self.rules.spares, self.least), self.most)
+
+    def resize(self):
+        self.least = self.rng.randint(1, self.rules.max_size or 5)
+        self.most, self.called_for = self.rules.max_size or self.least, {}
+        self.send(events.Resized(self.least))
 
     def run_until(self, condition):
         limit = self.now + 300
@@ -145,6 +169,7 @@ class World:
             ["ask"] * 5
             + ["release"] * 3
             + ["episode", "harm", "harm", "holder", "order", "offer", "accuse", "await", "update"]
+            + ["resize"] * (not self.rules.attached)
         )
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
@@ -165,6 +190,8 @@ class World:
             self.post(events.Accused((slot, self.processes[slot].generation), charge))
         elif move == "update":
             self.broadcast()
+        elif move == "resize":
+            self.resize()
         elif move == "harm":
             slot = rng.choice(list(self.processes))
             process = self.processes[slot]
@@ -173,7 +200,7 @@ class World:
                 if process.state == "dead" and not self.rules.attached:
                     self.post(events.Exited(slot, process.generation, "was killed"))
         elif move == "order":
-            slot = rng.randrange(self.rules.size)
+            slot = rng.randrange(len(self.machine.slots))
             self.send(events.Ordered(slot, drained=rng.random() < 0.5, force=rng.random() < 0.5))
         elif move == "holder":
             self.harm_holder(rng.choice(self.holders))
@@ -273,7 +300,8 @@ class World:
                 process.has_served, self.held[ticket] = True, slot
             case commands.Refuse(ticket, _):
                 self.waiting.remove(ticket)
-            case commands.Revoke(ticket, _):
+            case commands.Revoke(ticket, detail):
+                assert "shrunk" not in detail, "a leased instance was stopped to shrink the pool"
                 process = self.processes[self.held.pop(ticket)]
                 process.tainted |= self.rules.capacity == 1
 
@@ -300,6 +328,21 @@ class World:
                 assert set(self.waiting) <= set(self.preferences), (
                     "somebody waits beside a free seat"
                 )
-        assert sum(slot.is_outlier for slot in slots) <= rules.size / 2, "too many are withdrawn"
+        self.check_size()
         starting = sum(slot.state == "starting" for slot in slots)
         assert rules.attached or starting <= rules.max_starting, "too many starts at once"
+
+    def check_size(self):
+        if self.machine.ended:
+            return
+        slots, due = self.machine.slots, self.due()
+        used = [slot for slot in slots if not slot.is_surplus]
+        self.called_for[due] = self.now
+        recent = [n for n, at in self.called_for.items() if at > self.now - 4.99]
+        assert len(used) >= due, "too few instances for the demand"
+        assert len(used) >= max(recent), "an instance was stopped that was needed a moment ago"
+        assert len(used) <= self.most or all(slot.leases for slot in used), "too many instances"
+        assert len(slots) <= (self.rules.max_size or 5), "a slot beyond max_size"
+        for slot in set(slots) - set(used):
+            assert slot.leases or slot.state in ("stopping", "stopped"), "a surplus instance runs"
+        assert sum(slot.is_outlier for slot in slots) <= len(slots) / 2, "too many are withdrawn"

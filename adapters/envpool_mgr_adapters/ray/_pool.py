@@ -85,8 +85,9 @@ class RayPool(Pool):
         if not detached:
             self._owned = os.getpid(), coordinator
             atexit.register(self.close)
-        if not backend.attached and (shortage := needs.shortage(self.size)):
-            logger.warning("Pool %r will wait for more nodes: %s.", name, shortage)
+        if not backend.attached and (shortage := needs.shortage(info_of(self).max_size)):
+            when = "" if needs.shortage(info_of(self).size) else " if it grows"
+            logger.warning("Pool %r will wait for more nodes%s: %s.", name, when, shortage)
 
     @staticmethod
     def from_file(path: str | os.PathLike[str], name: str | None = None, **options: Any) -> RayPool:
@@ -149,7 +150,7 @@ class RayPool(Pool):
         self._owned = None
 
     def __repr__(self) -> str:
-        return f"<RayPool {self.name!r} of {self.size}>"
+        return f"<RayPool {self.name!r} of {info_of(self).size}>"
 
 
 def _running_ray() -> Any:

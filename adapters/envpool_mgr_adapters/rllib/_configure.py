@@ -74,7 +74,7 @@ def _guarded(config: AlgorithmConfig) -> Any:
 
 def _allowance(config: AlgorithmConfig, plan: EnvPlan) -> float:
     """The time that faults may add to one sample. RLlib drops a late one, which crashes DQN."""
-    seats = plan.pool.size * plan.pool.capacity if plan.pool else 0
+    seats = plan.pool.max_size * plan.pool.capacity if plan.pool else 0
     envs = max(config.num_envs_per_env_runner or 1, seats or _LEAST_ENVS)
     # A runner steps its envs in turn. The last attempt of a reset may build, test and reset.
     one_fault = plan.step_timeout + plan.resume_timeout * plan.resume

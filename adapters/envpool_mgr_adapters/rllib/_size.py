@@ -18,11 +18,11 @@ def check_size(config: Any, pool: Pool | None) -> None:
     if pool is None or not all(isinstance(n, int) for pair in parts.values() for n in pair):
         return  # Tune has yet to choose them
     needed = sum(max(runners, 1) * each for runners, each in parts.values())
-    if needed > pool.size * pool.capacity:
+    if needed > (room := pool.max_size * pool.capacity):
         sums = (f"{max(r, 1)} runners of {each} for {job}" for job, (r, each) in parts.items())
         size = -(-needed // pool.capacity) + 1
         raise ConfigError(
-            f"Pool {pool.name!r} has room for {pool.size * pool.capacity} envs, but the config has "
-            f"{needed}: {' and '.join(sums)}. Give the pool size={size}, "
+            f"Pool {pool.name!r} has room for {room} envs, but the config has "
+            f"{needed}: {' and '.join(sums)}. Give the pool max_size={size}, "
             "which leaves a spare, or set fewer before you call configure."
         )

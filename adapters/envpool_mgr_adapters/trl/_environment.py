@@ -59,10 +59,10 @@ class PooledEnvironment:
         service = as_service(self.service)
         if service.sticky:
             pool, rollouts = service.pool(), 1 + sum(s is service for s in _holding.values())
-            if rollouts > pool.size * pool.capacity:
+            if rollouts > (room := pool.max_size * pool.capacity):
                 raise ConfigError(
                     f"TRL runs a batch's rollouts at once, and pool {pool.name!r} has room for "
-                    f"{pool.size * pool.capacity}. Raise its size or capacity, or set sticky=False."
+                    f"{room}. Raise its max_size or capacity, or set sticky=False."
                 )
             _holding[self] = service
         self._episode = background.Episode(service, _IDLE_SECONDS)

@@ -86,7 +86,9 @@ def drill(
     with _own_pool(env, config, pool_name) as pool:
         factory = chosen_factory(env if config else None, pool)
         FaultInjector(pool)  # it refuses attached servers
-        in_use = max(1, min(_PLAYERS, pool.size - 1))
+        in_use = max(1, min(_PLAYERS, pool.max_size - 1))
+        if pool.size < min(in_use + 1, pool.max_size):
+            pool.resize(in_use + 1)
         name = env or pool.name
         console.print(harmless(f"Drill: {name} on {pool.size} servers, {in_use} of them in use."))
         pool.wait_ready()
