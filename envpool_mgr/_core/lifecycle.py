@@ -61,7 +61,7 @@ class Lifecycle:
         self.slowdown = Slowdown(rules.recycle.slowdown or math.inf)
         self._numbers = itertools.count(1)
         self.slots = slots
-        # How many slots are not surplus, and those of them that are drained or fail again and again.
+        # How many slots are not surplus, and which of them are drained, or fail again and again.
         self.size = len(slots)
         self.drained: set[Slot] = set()
         self.failing: set[Slot] = set()
