@@ -13,7 +13,7 @@ from envpool_mgr._cli.evaluate import evaluate
 from envpool_mgr._cli.gateway import gateway
 from envpool_mgr._cli.incidents import incidents
 from envpool_mgr._cli.init import init
-from envpool_mgr._cli.orders import drain, restart
+from envpool_mgr._cli.orders import drain, resize, restart
 from envpool_mgr._cli.reproduce import reproduce
 from envpool_mgr._cli.serve import serve
 from envpool_mgr._cli.serve_env import serve_env
@@ -29,10 +29,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, serve, status, restart, drain, incidents, reproduce, evaluate, drill, doctor):
+for command in (
+    *(init, serve, status, restart, drain, resize, incidents),
+    *(reproduce, evaluate, drill, doctor, gateway, serve_env),
+):
     app.command()(command)
-app.command()(gateway)
-app.command()(serve_env)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -17,6 +17,10 @@ from envpool_mgr._pool.pool import Pool, info_of
 from envpool_mgr._references import resolve
 
 PoolOption = Annotated[str | None, typer.Option(help="The pool's name, if there are several.")]
+RayOption = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="For a RayPool: its cluster's HOST:PORT, or auto."),
+]
 ConfigOption = Annotated[Path | None, typer.Option(help="A pool.toml, whose pool it starts.")]
 FaultOnOption = Annotated[
     list[str] | None,
@@ -40,10 +44,14 @@ def served_names() -> list[str]:
         return registry.live_names()
 
 
-def served_pools(name: str | None) -> list[Pool]:
+def served_pools(name: str | None, ray: str | None = None) -> list[Pool]:
+    if ray is not None:
+        in_cluster: Any = resolve("--ray", "envpool_mgr_adapters.ray._commands:pools")
+        return list(in_cluster(ray, name))
     if not (names := [name] if name else served_names()):
         raise PoolUnavailable(
-            "No pool of yours is running on this machine. Start one with `envpool-mgr serve`."
+            "No pool of yours is running on this machine. Start one with `envpool-mgr serve`, "
+            "or for a RayPool add --ray auto."
         )
     pools = [Pool.connect(each) for each in names]
     for pool in pools:
@@ -55,8 +63,8 @@ def served_pools(name: str | None) -> list[Pool]:
     return pools
 
 
-def served_pool(name: str | None) -> Pool:
-    first, *others = pools = served_pools(name)
+def served_pool(name: str | None, ray: str | None = None) -> Pool:
+    first, *others = pools = served_pools(name, ray)
     if others:
         raise ConfigError(f"Choose one with --pool: {', '.join(pool.name for pool in pools)}.")
     return first

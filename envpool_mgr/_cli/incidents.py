@@ -3,17 +3,18 @@
 import logging
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from envpool_mgr._cli.choosing import served_names, served_pools
+from envpool_mgr._cli.choosing import RayOption, served_names, served_pools
 from envpool_mgr._cli.text import JsonOption, console, log_to_terminal, print_json, say, table
 from envpool_mgr._config import read_pool, read_pools
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe import words
 from envpool_mgr._observe.incidents import FILE_NAME, Incident, read_incidents
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._references import resolve
 
 _LATEST = 10
 # An incident, and the folder of its journal.
@@ -33,13 +34,14 @@ def incidents(
         int | None, typer.Option(help="Show the one with this number in full. -1 is the last.")
     ] = None,
     json: JsonOption = False,
+    ray: RayOption = None,
 ) -> None:
     """Summarise the incident journal by kind and slot, or show one incident in full.
 
     Example: envpool-mgr incidents --show -1
     """
     log_to_terminal(logging.WARNING)
-    places, located = journals(source, pool)
+    places, located = journals(source, pool, ray)
     found = [each for _, each in (located if show is None else [numbered(located, show)])]
     if json:
         print_json({"incidents": found})
@@ -52,16 +54,24 @@ def incidents(
         say(f"No incidents{f' of pool {pool!r}' if pool else ''} in {', '.join(map(str, places))}.")
 
 
-def journals(source: Path | None, pool: str | None) -> tuple[list[Path], list[_Located]]:
+def journals(
+    source: Path | None, pool: str | None, ray: str | None = None
+) -> tuple[list[Path], list[_Located]]:
     """Where it has looked, and the incidents in the order of their numbers."""
-    places = _places(source, pool)
+    if ray is None:
+        by_place = {place: read_incidents(place) for place in _places(source, pool)}
+    elif source is None:
+        in_cluster: Any = resolve("--ray", "envpool_mgr_adapters.ray._commands:journals")
+        by_place = in_cluster(ray, pool)
+    else:
+        raise ConfigError("Give a PATH or --ray, and not both.")
     found = [
         (place if place.is_dir() else place.parent, each)
-        for place in places
-        for each in read_incidents(place)
+        for place, journal in by_place.items()
+        for each in journal
         if pool in (None, each.pool)
     ]
-    return places, sorted(found, key=lambda located: located[1].time)
+    return list(by_place), sorted(found, key=lambda located: located[1].time)
 
 
 def numbered(found: list[_Located], number: int) -> _Located:

@@ -27,6 +27,7 @@ def test_its_help_has_an_example(name):
     [
         ("serve", "`envpool-mgr init` writes one"),
         ("restart 0", "No pool of yours is running"),
+        ("resize 2 --ray ray://127.0.0.1:10001", "--ray takes auto, or the HOST:PORT"),
         ("incidents nowhere", "nowhere does not exist"),
         ("evaluate --policy random", "Name an ENV"),
         ("evaluate CartPole-v1 --policy random --seeds many", "--seeds must look like"),
@@ -40,6 +41,14 @@ def test_its_help_has_an_example(name):
 )
 def test_it_fails_with_a_message(tmp_path, command, message):
     assert message in cli(tmp_path, *command.split(), status=1)
+
+
+def test_resize_says_what_is_left_to_do(make_pool):
+    pool = make_pool()
+    pool.publish()
+    assert CliRunner().invoke(app, ["resize", "2"]).output == "Pool 'pool' has size 2.\n"
+    with pool.lease(), pool.lease():
+        assert "shrinks to 1 as leases" in CliRunner().invoke(app, ["resize", "1"]).output
 
 
 def test_escape_codes_and_markup_from_a_server_stay_text(make_pool, tmp_path):

@@ -11,12 +11,13 @@ import contextlib
 import logging
 import pickle
 import time
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from envpool_mgr import ConfigError, Pool, PoolUnavailable
+from envpool_mgr import ConfigError, Incident, Pool, PoolUnavailable, read_incidents
 from envpool_mgr._for_adapters import PoolInfo, describe_error, info_of
 from envpool_mgr.extend import Backend, Relay, Switchboard
 from envpool_mgr_adapters._deadlines import ends_within
@@ -62,6 +63,14 @@ class Coordinator:
                 return info_of(self._pool)
             await asyncio.sleep(0.05)
         return PoolUnavailable(f"Pool {self._pool.name!r} has no relay here: {self._problem}")
+
+    async def journal(self) -> tuple[Path, list[Incident]] | Exception:
+        if self._error is not None:
+            return self._error
+        try:
+            return self._pool.log_dir, await asyncio.to_thread(read_incidents, self._pool.log_dir)
+        except (ConfigError, OSError) as error:
+            return error
 
     async def close(self) -> None:
         self._watcher.cancel()

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
-import os
 import socket
 from collections.abc import Sequence
 from typing import Any
 
-from envpool_mgr import ConfigError, Endpoint
-from envpool_mgr._for_adapters import (
-    Finding,
-    check_machine,
-    check_reach,
-    describe_error,
-    needs_extra,
-)
+from envpool_mgr import Endpoint
+from envpool_mgr._for_adapters import Finding, check_machine, check_reach, describe_error
+from envpool_mgr_adapters.ray._commands import join
 
 
 class Examiner:
@@ -34,14 +27,7 @@ class Examiner:
 def check_cluster(address: str, given: Sequence[Endpoint], timeout: float) -> list[Finding]:
     if address != "auto" and (reach := check_reach(Endpoint.parse(address))).level != "ok":
         return [reach]  # Ray itself would go on trying for minutes
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
-    with needs_extra("ray"):
-        import ray
-
-    try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except Exception as error:
-        raise ConfigError(f"Cannot join Ray at {address}: {describe_error(error)}") from None
+    ray = join(address)
     try:
         return _examine(ray, given, timeout)
     finally:

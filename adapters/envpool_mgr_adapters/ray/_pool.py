@@ -100,7 +100,7 @@ class RayPool(Pool):
     def connect(name: str) -> RayPool:
         """A handle to the pool of that name. Raises `PoolUnavailable` if there is none."""
         pool = RayPool.__new__(RayPool)
-        pool.__setstate__((None, _ask_for_info(_coordinator_of(name), name)))
+        pool.__setstate__((None, _ask_for_info(coordinator_of(name), name)))
         return pool
 
     @staticmethod
@@ -127,7 +127,7 @@ class RayPool(Pool):
         """Ends the pool from any handle, even if it is detached."""
         self.close()
         try:
-            _shut_down(_coordinator_of(self.name), self.name)
+            _shut_down(coordinator_of(self.name), self.name)
         except PoolUnavailable:
             return
 
@@ -139,7 +139,7 @@ class RayPool(Pool):
         cluster, info = state
         if (here := _cluster()) is not None:
             if cluster not in (None, here):
-                info = _ask_for_info(_coordinator_of(info.name), info.name)
+                info = _ask_for_info(coordinator_of(info.name), info.name)
             cluster, node = here, sys.modules["ray"].get_runtime_context().get_node_id()
         else:
             assert cluster is not None
@@ -170,32 +170,40 @@ def _cluster() -> str | None:
     return ray.get_runtime_context().get_session_name() if ray and is_running else None
 
 
-def _coordinator_of(name: str) -> Any:
+def coordinator_of(name: str) -> Any:
     ray = _running_ray()
     try:
         return ray.get_actor(f"pool {name}", NAMESPACE)
     except ValueError:
-        actors = ray.util.list_named_actors(all_namespaces=True)
-        names = [repr(a["name"][len("pool ") :]) for a in actors if a["namespace"] == NAMESPACE]
+        names = ", ".join(map(repr, pool_names())) or "none"
         raise PoolUnavailable(
-            f"This cluster has no pool named {name!r}. It has: {', '.join(names) or 'none'}."
+            f"This cluster has no pool named {name!r}. It has: {names}."
         ) from None
 
 
+def pool_names() -> list[str]:
+    actors = _running_ray().util.list_named_actors(all_namespaces=True)
+    return sorted(a["name"].removeprefix("pool ") for a in actors if a["namespace"] == NAMESPACE)
+
+
 def _ask_for_info(coordinator: Any, name: str) -> PoolInfo:
+    node = _running_ray().get_runtime_context().get_node_id()
+    info: PoolInfo = ask(coordinator, name, "info", node)
+    return info
+
+
+def ask(coordinator: Any, name: str, method: str, *args: Any) -> Any:
     ray = _running_ray()
-    asked = coordinator.info.options(max_task_retries=3).remote(
-        ray.get_runtime_context().get_node_id()
-    )
+    asked = getattr(coordinator, method).options(max_task_retries=3).remote(*args)
     try:
-        info: PoolInfo | Exception = ray.get(asked, timeout=_ANSWER_SECONDS)
+        answer = ray.get(asked, timeout=_ANSWER_SECONDS)
     except ray.exceptions.RayError as error:
         raise PoolUnavailable(
             f"The coordinator of pool {name!r} does not answer: {error}"
         ) from None
-    if isinstance(info, Exception):
-        raise info
-    return info
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
 def _shut_down(coordinator: Any, name: str) -> None:

@@ -17,7 +17,7 @@ from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.ray import RayPool
 from envpool_mgr_adapters.rllib import configure
 from tests.adapters.cluster.conftest import servers_in
-from tests.support import freeze, is_alive, output_of, services, slot_of, stub, until
+from tests.support import cli, freeze, is_alive, output_of, services, slot_of, stub, until
 from tests.support.pages import scrape
 from tests.support.training import LearnerSpy, small
 
@@ -151,6 +151,68 @@ def test_a_drained_slot_gives_its_resources_back(nodes, make_ray_pool):
     until(lambda: real_ray.available_resources()["sim"] == 3)
     pool.drain(0)
     until(lambda: real_ray.available_resources()["sim"] == 4)
+
+
+def unmet_demand():
+    """What Ray tells its autoscaler."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    state = get_cluster_resource_state(real_ray._private.worker.global_worker.gcs_client)
+    asked = state.pending_resource_requests
+    return sum(each.count for each in asked if "rack" in each.request.resources_bundle)
+
+
+@pytest.mark.long
+def test_a_pool_that_grows_asks_ray_for_room_and_gives_it_back(ray, make_ray_pool, caplog):
+    added = [add_node(ray, num_cpus=0, resources={"rack": 1})]
+    pool = make_ray_pool(max_size=4, resources={"rack": 1})
+    assert "more nodes if it grows" in caplog.text
+    pool.wait_ready(200)
+    assert unmet_demand() == 0
+    with pool.lease():
+        until(lambda: unmet_demand() == 1, timeout=120)
+        added.append(add_node(ray, num_cpus=0, resources={"rack": 1}))
+        with pool.lease(timeout=200) as second:
+            assert slot_of(pool, second.slot).node == added[1].node_id[:16]
+            until(lambda: pool.size == 3 and unmet_demand() == 1, timeout=120)
+    pool.resize(1)
+    until(lambda: (real_ray.available_resources().get("rack"), unmet_demand()) == (1, 0))
+    pool.close()
+    for node in added:
+        ray.remove_node(node)
+
+
+@pytest.mark.long
+def test_an_operator_runs_it_from_the_command_line(ray, make_ray_pool, tmp_path):
+    def run(*args, status=0):
+        return cli(tmp_path, *args, "--ray", ray.address, status=status)
+
+    assert "has no pool" in run("status", status=1)
+    pool = make_ray_pool()
+    assert "has size 2" in run("resize", 2)
+    assert f"restart 1 --ray {ray.address}`" in run("drain", 1)
+    assert "1 of 1 ready" in run("status")
+    run("restart", 1)
+    assert pool.status().ready == 2
+    assert "was drained on request" in run("incidents")
+
+
+@pytest.mark.long
+def test_two_tune_trials_share_a_pool_that_began_with_one_instance(make_ray_pool, tmp_path):
+    from ray import tune
+
+    pool = make_ray_pool(max_size=8)
+    config = configure(small(envs=2, lr=tune.grid_search([1e-3, 1e-4])), stub.Client, pool=pool)
+
+    def have_overlapped(trial, result):
+        seen.append(pool.status().leases)
+        return 4 in seen
+
+    seen = []
+    run = tune.RunConfig(stop=have_overlapped, storage_path=str(tmp_path / "tune"), verbose=0)
+    results = tune.Tuner("PPO", param_space=config, run_config=run).fit()
+    assert (len(results), results.num_errors) == (2, 0)
+    assert (pool.size, pool.status().restarts) == (5, 0)
 
 
 def test_resources_that_no_node_has_are_named(nodes, make_ray_pool, caplog):
