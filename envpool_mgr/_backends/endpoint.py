@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -50,4 +51,6 @@ class Endpoint:
             raise ConfigError(f"{address!r} is not an address: {error}.") from None
         if not parts.hostname or not port or parts.query or " " in text or not text.isprintable():
             raise ConfigError(f"{address!r} is not an address: write 'host:port' or a base URL.")
+        if odd := re.search(r"[^\w.:%-]", parts.hostname):
+            raise ConfigError(f"{address!r} is not an address: no host has {odd[0]!r} in its name.")
         return cls(parts.hostname, port, 1, parts.scheme or "http", parts.path.rstrip("/"))

@@ -141,7 +141,8 @@ def _backend_class(table: dict[str, Any]) -> Any:
     implied = "attached" if is_attached else "grpc" if "target" in table else "command"
     if implied == "command" and "backend" not in table and "command" not in table:
         others = ["addresses", *_SOURCES, "backend", "target", "url"]
-        slips = [key for key in table if difflib.get_close_matches(key, others, cutoff=0.75)]
+        alike = [*others, "hostfile", "hosts", "nodelist", "nodes"]
+        slips = [key for key in table if difflib.get_close_matches(key, alike, cutoff=0.75)]
         refuse_unknown(slips, others[:-1])
     kind = _named("backend", table.get("backend", implied), _BACKENDS)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):

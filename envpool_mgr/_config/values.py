@@ -32,9 +32,11 @@ _PATHS = ("addresses_file", "cwd", "log_dir", "path")
 # What people mean by a key that is spelt like another.
 _MEANT = {
     **dict.fromkeys(("argv", "cmd", "exec", "run"), "command"),
-    **dict.fromkeys(("count", "instances", "replicas", "slots", "workers"), "size"),
+    **dict.fromkeys(("count", "instances", "min_size", "replicas", "slots", "workers"), "size"),
+    **dict.fromkeys(("max", "max_instances", "max_replicas", "max_workers"), "max_size"),
     **dict.fromkeys(("health", "health_check", "healthcheck"), "probe"),
-    **dict.fromkeys(("address", "url", "urls"), "addresses"),
+    **dict.fromkeys(("address", "hosts", "nodelist", "nodes", "url", "urls"), "addresses"),
+    **dict.fromkeys(("host_file", "hostfile", "hosts_file"), "addresses_file"),
     "port": "first_port",
     "type": "backend",
 }
@@ -99,7 +101,7 @@ def converted(key: str, value: Any, annotation: object, folder: Path) -> Any:
     if key == "recycle_slowdown" and re.fullmatch(r"\d+\.?\d*\s*x?", str(value), re.IGNORECASE):
         return float(str(value).rstrip("xX"))
     if key == "addresses" and isinstance(value, str):
-        return value.replace(",", " ").split()
+        return [os.path.expandvars(value)]
     if key == "recycle_episodes" and value == float("inf"):
         return value
     names = re.findall(r"\w+", re.sub(r"\[.*\]", "", str(annotation)))

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from envpool_mgr import AddressFile, Attached, ConfigError, Pool, PoolUnavailable
+from envpool_mgr._backends.host_lists import parse_list
 from tests.support import stub, until, users_environment
 
 
@@ -117,6 +118,62 @@ def test_a_file_of_addresses_reads_the_same_however_it_is_saved(tmp_path, way):
         "http://a:1",
         "http://b:2",
     ]
+
+
+NODES = ["node01:8000", "node02:8000", "gpu7:8000"]
+LISTS = {
+    "slurm": ("node[01-02],gpu7:8000", None),
+    "slurm and a port": ("node[01,02],gpu7", 8000),
+    "slurm in a url": ("http://node[01-02],gpu7:8000/", None),
+    "shell": ("node{01..02}:8000 gpu7:8000", None),
+    "open mpi": ("node01 slots=4\nnode02\tslots = 4 max-slots=8 # big\ngpu7\n", 8000),
+    "with ports": ("node[01-02]:8000 slots=4\ngpu7:8000 slots=1", None),
+    "horovod": ("node01:4,node02:4,gpu7:128", 8000),
+    "one of its own": ("node[01-02]:8000\ngpu7", 8000),
+}
+
+
+@pytest.mark.parametrize("way", LISTS)
+def test_a_list_of_hosts_gives_one_server_for_each(tmp_path, way):
+    text, port = LISTS[way]
+    (tmp_path / "hosts").write_text(text)
+    assert [each.address for each in AddressFile(tmp_path / "hosts")(port)] == NODES
+
+
+def test_ranges_of_ports_and_ipv6_are_told_apart():
+    assert [each.address for each in parse_list("[::1]:8000, [::2] a:[81-82] b", 9000)] == [
+        *("[::1]:8000", "[::2]:9000", "a:81", "a:82", "b:9000")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "port", "message"),
+    [
+        ("node[01-04]", None, "it has no port"),
+        ("node01 slots=4", None, "it has no port"),
+        ("node01 4", 8000, "'4' is only a number"),
+        ("node01 gpus=4", 8000, "no host has '='"),
+        ("node{a,b}:8000", None, "no host has '{'"),
+        ("$SLURM_JOB_NODELIST:8000", None, r"no host has '\$'"),
+        ("node[04-01]:8000", None, "invalid values in range"),
+        ("node[01-04:8000", None, "missing bracket"),
+        ("node[1-99999999999]:8000", None, "more than 10000 servers"),
+    ],
+)
+def test_a_list_that_cannot_be_read_names_the_cause(text, port, message):
+    with pytest.raises(ConfigError, match=message):
+        Attached([text], port=port, probe=lambda at: True)
+
+
+@pytest.mark.parametrize("key", ['addresses = "$NODES"', 'addresses_file = "hosts"'])
+def test_a_pool_file_takes_a_list_of_hosts_and_one_port(tmp_path, monkeypatch, servers, key):
+    port = int(servers[0].rpartition(":")[2])
+    monkeypatch.setenv("NODES", "127.0.0.[1]")
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=4\n127.0.0.1 slots=4\n")
+    (tmp_path / "pool.toml").write_text(f'[pools.sim]\n{key}\nport = {port}\nprobe = "tcp"\n')
+    with Pool.from_file(tmp_path / "pool.toml") as pool:
+        until(lambda: serving(pool) == [servers[0]])
+        assert pool.size == 1
 
 
 def test_a_pool_file_follows_a_file_of_addresses(tmp_path, servers):
