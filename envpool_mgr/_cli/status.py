@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from envpool_mgr._cli.choosing import served_pools
+from envpool_mgr._cli.choosing import RayOption, served_pools
 from envpool_mgr._cli.text import JsonOption, console, harmless, print_json, table
 from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._observe import words
@@ -25,6 +25,7 @@ def status(
         bool, typer.Option("--watch", help="Again each second, until Ctrl-C.")
     ] = False,
     json: JsonOption = False,
+    ray: RayOption = None,
 ) -> None:
     """Show each slot of the pools that you serve on this machine. Exits with 1 if one has given up.
 
@@ -35,7 +36,7 @@ def status(
     with Live(console=out, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while True:
             try:
-                statuses = [each.status() for each in served_pools(pool)]
+                statuses = [each.status() for each in served_pools(pool, ray)]
                 view: RenderableType = Group(*map(_view, statuses))
             except PoolUnavailable as error:
                 if not watch:
