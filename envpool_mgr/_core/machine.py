@@ -52,7 +52,7 @@ class Machine:
         self._agenda.now = now
         was_crowded = bool(self.ledger.waiters)
         self._apply(event)
-        is_sizing = self.ended is None and not self.rules.attached
+        is_sizing = self._sizing.is_active and self.ended is None
         if is_sizing:
             self._sizing.shrink()
         self._start_and_grant()

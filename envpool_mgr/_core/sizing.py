@@ -26,10 +26,12 @@ class Sizing:
         self._needed_until: dict[int, float] = {}
         # Surplus slots that still have leases.
         self._leaving: dict[Slot, None] = {}
+        # A fixed pool that has its size need not be looked at.
+        self.is_active = rules.max_size is not None
 
     def resize(self, size: int) -> None:
         """Sets a fixed pool's size, or the least of one that sizes itself."""
-        self._least = size
+        self._least, self.is_active = size, True
         if self._rules.max_size is None:
             self.most = size
         self._needed = self._kept = self._count_needed()
@@ -49,6 +51,8 @@ class Sizing:
         """To be called once leases have been granted. Returns whether it has added slots."""
         if self._rules.max_size is not None:
             self._follow_demand()
+        else:
+            self.is_active = bool(self._leaving) or self._lifecycle.size != self._kept
         if self._lifecycle.size >= self._kept:
             return False
         slots = self._lifecycle.slots
