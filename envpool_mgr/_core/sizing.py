@@ -71,6 +71,8 @@ class Sizing:
         needed = -(-demand // rules.capacity) + rules.spares
         if ledger.waiters and needed < self.most:
             needed = max(needed, ledger.most_avoided() + 1)
+            # Envs that share an instance which is to be restarted all need another.
+            needed += sum(bool(s.draining and s.leases) for s in self._lifecycle.slots)
         if demand:  # a slot may have a bad GPU or a port that is taken, where another would work
             needed += len(self._lifecycle.failing)
         needed = max(needed, self._least, rules.min_ready) + len(self._lifecycle.drained)

@@ -102,6 +102,16 @@ def test_a_drained_slot_stays_drained_and_another_stands_in():
     assert (ready(bench), bench.slots[0].drained) == ([1], True)
 
 
+def test_envs_that_share_an_instance_get_another_for_its_restart():
+    bench = elastic(spares=0, capacity=4)
+    first, *_ = [bench.lease() for _ in range(3)]
+    assert bench.machine.obstacle_to_draining(0, callers=()) is None
+    bench.send(events.Ordered(0, drained=False, force=False))
+    release(bench, first)
+    bench.lease()
+    assert bench.all(commands.Grant)[-1].slot == 1
+
+
 def test_a_new_instance_has_the_latest_weights_before_it_serves():
     bench = elastic(spares=0, fails=failing(commands.CatchUp, result=None))
     bench.send(events.Updated((0, 1), 1))
