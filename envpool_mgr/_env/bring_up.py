@@ -53,7 +53,8 @@ async def bring_up(
         raise
     env.has_had(setup.changes)
     if along is not None:
-        await _replay(env, along)
+        with env.replaying():
+            await _replay(env, along)
     return refused
 
 

@@ -249,6 +249,7 @@ class ResilientEnv(gym.Env[Any, Any]):
             weakref.ref(self._guard),
         )
         self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
+        self._reporter.stalls.overdue_seconds = lambda: getattr(guard(), "overdue_seconds", 0.0)
         self._finalizer = weakref.finalize(self, self._guard.drop)
         self._servers = []
         self._frame = self._met = None

@@ -33,6 +33,8 @@ class FirstReady(Calls[Result]):
         self._with_caller: set[int] = set()
         self._ended: set[int] = set()
         self._left_at, self._is_abandoned = _clock.now(), False
+        self._caller = envs[0]._launcher.caller
+        self._caller.go_on()
 
     def reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
         with self:
@@ -70,7 +72,10 @@ class FirstReady(Calls[Result]):
             )
         with self:
             self._catch_up()
+            # Until a healthy env would have answered, an env in trouble holds nobody up.
+            self._caller.wait(self._guards[0].counts.slowest_step)
             results = self.collect(number)
+            self._caller.go_on()
         self._with_caller.update(results)
         self._left_at = _clock.now()
         return results
@@ -79,11 +84,14 @@ class FirstReady(Calls[Result]):
         """Their results stay in the queue."""
         with self:
             self._catch_up()
+            self._caller.wait()
             self.wait(len(self._envs))
+            self._caller.go_on()
 
     def close(self) -> None:
         self._is_abandoned = True
         super().close()
+        self._caller.wait()
 
     def _let_calls_end(self) -> None:
         self.wait(len(self._envs), _DRAIN_SECONDS)

@@ -40,7 +40,7 @@ class Guard:
 
     def __init__(self, host: Host, standbys: Standbys | None, parents: Guard | None = None) -> None:
         self._host, self.plan, self._reporter = host, host.plan, host.reporter
-        self.counts = host.reporter.tally.counts
+        self.counts, self._stalls = host.reporter.tally.counts, host.reporter.stalls
         self.timing = Timing(host.plan.paces, self.counts)
         self.episodes, self._seeds = Episodes(host.plan, self.counts), Seeds()
         shared_numbers = standbys.numbers if standbys else None
@@ -58,6 +58,10 @@ class Guard:
     @property
     def is_in_call(self) -> bool:
         return (env := self.envs.env) is not None and not env.worker.is_idle
+
+    @property
+    def overdue_seconds(self) -> float:
+        return env.overdue_seconds if (env := self.envs.env) is not None else 0.0
 
     async def describe(self) -> None:
         """Finds the spaces. It builds an env only if nobody knows them."""
@@ -89,8 +93,9 @@ class Guard:
             return await self._reset(env, given, ticket)
 
         try:
-            step = await self._trade(ticket) if ticket else None
-            step = step or await self.on_env(given, attempt)
+            with self._stalls.calling():
+                step = await self._trade(ticket) if ticket else None
+                step = step or await self.on_env(given, attempt)
         finally:
             self.counts.calls["reset"].observe(took := self._host.stopwatch() - began)
         env = envs.env
@@ -100,7 +105,7 @@ class Guard:
         self._wear.reset_worked(env.episodes)
         env.episode_began(self._seeds.rng)
         episodes.begin(env.recording)
-        self.running = env
+        self.running, self._stalls.is_broken = env, False
         self._host.keep_warm()  # only now, so that no recovery competes with it
         return step
 
@@ -147,7 +152,7 @@ class Guard:
             bug = raised
         for gone in warm:
             await gone.within(KILL_SECONDS, self._host.now)
-        await self._reporter.flush()
+        await self._reporter.closed()
         if bug is not None:
             raise bug
 
@@ -176,6 +181,7 @@ class Guard:
         step: int | None = None,
     ) -> tuple[str, Journal]:
         episodes, is_cut = self.episodes, self.running is env
+        self._stalls.failed(env.call_seconds)
         self.last_fault, journal = self._reporter.fault(
             symptom,
             operation,
@@ -205,7 +211,8 @@ class Guard:
             return await request(await self.envs.open(until, has_run=self.episodes.number > 0))
 
         try:
-            return await self._retry(what, attempt)
+            with self._stalls.calling():
+                return await self._retry(what, attempt)
         except Raised as caught:
             is_reset = caught.operation == "reset" and self.episodes.number
             is_build = caught.operation == "build" and self.envs.spaces.built
@@ -230,7 +237,7 @@ class Guard:
         self, raised: Raised, env: LeasedEnv, again: Callable[[], Awaitable[T | None]]
     ) -> T:
         """An exception is a fault only if the same call works in a fresh process."""
-        setup, step = self.envs.setup, self.episodes.steps
+        setup, step, began = self.envs.setup, self.episodes.steps, self._host.stopwatch()
         self.envs.set_aside()
         try:
             if (result := await again()) is None:
@@ -239,6 +246,7 @@ class Guard:
             self.envs.put_back(setup)
             raise raised if isinstance(error, Raised | PoolUnavailable) else error from None
         assert raised.symptom is not None
+        self._stalls.add_last("replacement", self._host.stopwatch() - began)
         detail = f"the env raised {raised.symptom.detail}, and a fresh one did not"
         symptom = Symptom("crash", detail, raised.symptom.stack)
         self.report(env, symptom, raised.operation, is_kept=True, step=step)[1]("")
@@ -373,7 +381,8 @@ class Guard:
             self.last_fault, self.running = fault, self.envs.env if fault.resumed else None
 
         assert self.last_fault is not None
-        return await self._resumer.resume(self.last_fault, faulted, redo, ended)
+        with self._stalls.calling():
+            return await self._resumer.resume(self.last_fault, faulted, redo, ended)
 
     def _invent_step(self) -> Step:
         if (cut_by := self.episodes.take_cut()) is None:

@@ -51,7 +51,11 @@ class Host:
         self._pool = pool = info_of(plan.pool) if plan.pool else None
         self._holder = f"env {next(_env_numbers)}"
         self._warm: WarmProcesses | None = None
-        self.reporter: Reporter = PoolReporter(plan, pool) if pool else SoloReporter(plan)
+        self.reporter: Reporter = (
+            PoolReporter(plan, launcher.caller, pool)
+            if pool
+            else SoloReporter(plan, launcher.caller)
+        )
         self.turns = launcher.turns
         self.hangs = hangs_of(
             launcher.plan.recipe.key if plan.isolation == "process" else None, pool
@@ -111,7 +115,11 @@ class Host:
     async def lease(self, timeout: float) -> client.Claim | None:
         if self._pool is None:
             return None
-        return await client.acquire(self._pool, timeout, self._holder, tally=self.reporter.tally)
+        tally = self.reporter.tally
+        # A standby never waits. Before the first step the pool may be booting, so it is the judge.
+        is_lost = timeout > 0 and (tally.stalls.is_broken or tally.counts.steps > 0)
+        with tally.stalls.during("wait", only_if=is_lost):
+            return await client.acquire(self._pool, timeout, self._holder, tally=tally)
 
     async def has_room(self) -> bool:
         """Whether a lease is to be had at nobody's cost."""

@@ -20,6 +20,7 @@ from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._env.spec.recipe import Recipe
 from envpool_mgr._env.turns import Turns
 from envpool_mgr._forks import after_fork
+from envpool_mgr._observe.stalls import Caller
 from envpool_mgr._pool.pool import info_of
 from envpool_mgr._waiting import Signal, Wait
 
@@ -35,7 +36,7 @@ class Launcher:
         path = list(dict.fromkeys([*plan.recipe.path, *map(os.path.abspath, sys.path)]))
         folder = os.path.realpath("/proc/self/cwd")
         self._surroundings = Surroundings(dict(os.environ), folder, path, [*map(str, sys.argv)], {})
-        self.turns = Turns()
+        self.turns, self.caller = Turns(), Caller()
 
     @functools.cached_property
     def key(self) -> object:

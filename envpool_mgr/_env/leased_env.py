@@ -29,6 +29,7 @@ from envpool_mgr._env.turns import Turn
 from envpool_mgr._env.verdict import judge, with_actions, with_server
 from envpool_mgr._env.watch import watch
 from envpool_mgr._observe.counts import Counts
+from envpool_mgr._observe.stalls import is_overdue
 from envpool_mgr._pool.client import Claim
 from envpool_mgr._waiting import Signal
 
@@ -103,7 +104,7 @@ class LeasedEnv:
         self.seed: int | None = None
         self.episodes, self._limits, self._born = 0, host.plan.recycle, host.now()
         self._measure_at = self._began = 0.0
-        self._shown_at = -math.inf
+        self._shown_at = self._awaited_step = -math.inf
         self._is_built = self.has_had_reset = self._had_bad_data = False
         self._options: BuildOptions | None = None
         self._deadline = Deadline(host.now(), host.plan.import_timeout)
@@ -122,6 +123,27 @@ class LeasedEnv:
     @property
     def is_over(self) -> bool:
         return self.state in ("watched", "ending", "gone")
+
+    @property
+    def call_seconds(self) -> float:
+        """How long ago its latest call was sent, unless that was a prompt step."""
+        return self._now() - self._deadline.sent_at
+
+    @property
+    def overdue_seconds(self) -> float:
+        """As `call_seconds`, if a step or reset has taken far longer than others did; or else 0."""
+        usual: float | None = None
+        if self.state == "stepping" and self._awaited_step == self._began:
+            usual = self._counts.slowest_step or None
+        elif self.state == "calling" and self._deadline.kind == "reset":
+            usual = self._counts.calls["reset"].median
+        seconds = self.call_seconds
+        return seconds if usual is not None and is_overdue(seconds, usual) else 0.0
+
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        """A replay is lost time after a fault, but not when the user has asked for it."""
+        stalls = self._host.reporter.stalls
+        return stalls.during("replay", only_if=stalls.is_broken)
 
     def hand_to(self, owner: Owner) -> None:
         self._owner, self._counts = owner, owner.counts
@@ -252,6 +274,7 @@ class LeasedEnv:
         spent = min(self._stopwatch() - self._began, _MOST_SPENT_SECONDS)
         is_first = self._counts.steps == self._steps_before
         self._set_deadline(self._plan.step_timeout if is_first else "step", spent)
+        self._awaited_step = self._began
         try:
             self._early = await self._conclude("step", borrow=borrow)
             return cast(Step, self.take_step(0.0, borrow))

@@ -20,10 +20,12 @@ from envpool_mgr._env.recording import Recording
 from envpool_mgr._env.setup import MOST_CALLS
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._errors import describe_error
+from envpool_mgr._observe import summary
 from envpool_mgr._observe.counts import Counts, Histogram, ResumeOutcome, Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.log_dir import LogDir
-from envpool_mgr._observe.status import RECENT_INCIDENTS, PoolStatus, slot_status
+from envpool_mgr._observe.stalls import Caller
+from envpool_mgr._observe.status import RECENT_INCIDENTS, Loss, PoolStatus, loss_of, slot_status
 from envpool_mgr._pool import client
 from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._waiting import block
@@ -38,8 +40,9 @@ _INVENTED_STEP_ADVICE = (
 
 
 class Reporter(ABC):
-    def __init__(self, plan: EnvPlan) -> None:
-        self._plan, self.name, self.tally = plan, plan.name, Tally()
+    def __init__(self, plan: EnvPlan, caller: Caller | None = None) -> None:
+        self._plan, self.name, self.tally = plan, plan.name, Tally(caller, is_env=True)
+        self.stalls = self.tally.stalls
         # Whether an adapter keeps invented steps from the trainer, so that the user need not.
         self.has_adapter = False
         self._told: set[str] = set()
@@ -77,6 +80,7 @@ class Reporter(ABC):
             exit_code=symptom.exit.code if symptom.exit else claim.exit_code if claim else None,
         )
         self.tally.counts.faults[fault.kind] += 1
+        self._note_for_summary()
         advice = self._episode_is_lost() if is_lost else ""
         self._send(None)
         logger.warning("Fault in %r, episode %d: %s.%s", self.name, episode, fault, advice)
@@ -93,6 +97,7 @@ class Reporter(ABC):
     def resume_ended(self, fault: Fault, outcome: ResumeOutcome, why: str) -> None:
         self.tally.counts.resumes[outcome] += 1
         if fault.resumed:
+            self.stalls.is_broken = False
             logger.info("Episode %d of %r has resumed.", fault.episode, self.name)
         else:
             advice = self._episode_is_lost()
@@ -133,6 +138,10 @@ class Reporter(ABC):
         """`reason` is None if no replacement is meant to follow."""
         self._send(None)
 
+    async def closed(self) -> None:
+        await self.flush()
+        summary.closed(self.tally)
+
     @abstractmethod
     def status(self, *, history: bool = False) -> PoolStatus: ...
 
@@ -142,6 +151,9 @@ class Reporter(ABC):
 
     @abstractmethod
     def _send(self, incident: Incident | None, episode: bytes | None = None) -> None: ...
+
+    def _note_for_summary(self) -> None:  # noqa: B027
+        """Called at each fault."""
 
     def _episode_is_lost(self) -> str:
         """Counts it, and returns the advice that is due."""
@@ -155,8 +167,8 @@ class Reporter(ABC):
 
 
 class PoolReporter(Reporter):
-    def __init__(self, plan: EnvPlan, pool: PoolInfo) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: EnvPlan, caller: Caller, pool: PoolInfo) -> None:
+        super().__init__(plan, caller)
         self._pool = pool
 
     def status(self, *, history: bool = False) -> PoolStatus:
@@ -168,12 +180,16 @@ class PoolReporter(Reporter):
     def _send(self, incident: Incident | None, episode: bytes | None = None) -> None:
         client.report(self._pool, self.tally, incident, episode)
 
+    def _note_for_summary(self) -> None:
+        if self._pool.has_own_summary:
+            summary.met_fault(self.name, self._pool.address, self.tally)
+
 
 class SoloReporter(Reporter):
     """Shows an env without a pool as a pool of one, whose instance is the env's own process."""
 
-    def __init__(self, plan: EnvPlan) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: EnvPlan, caller: Caller) -> None:
+        super().__init__(plan, caller)
         self._made_at = time.time()
         self._log_dir = LogDir(plan.name, plan.log_dir) if plan.log_dir else None
         self._slot = Slot(0, time.monotonic(), "stopped")
@@ -217,6 +233,7 @@ class SoloReporter(Reporter):
             slots=(slot,),
             waiters=0,
             counts=self.tally.counts.copy(),
+            loss=self._loss(),
             acquire_durations=Histogram(),
             recovery_durations=self._recoveries,
             last_failure=slot.last_failure,
@@ -234,6 +251,15 @@ class SoloReporter(Reporter):
             self._recent.append(incident)
             if self._log_dir is not None:
                 self._log_dir.record(incident, episode=episode)
+
+    def _note_for_summary(self) -> None:
+        summary.met_fault(self.name, None, self.tally)
+
+    def _loss(self) -> Loss:
+        """That of all envs of a vector env."""
+        caller, now = self.stalls.caller, time.monotonic()
+        stalls = caller.standing()
+        return loss_of(caller.lost.with_stalls(stalls, now), stalls, now)
 
 
 def merged(parts: Sequence[PoolStatus]) -> PoolStatus:

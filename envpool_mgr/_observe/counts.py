@@ -7,7 +7,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Literal, get_args
+
+from envpool_mgr._observe.stalls import Caller, StallReport, Stalls
 
 FaultKind = Literal["timeout", "crash", "disconnect", "stalled", "bad_data"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
@@ -74,10 +77,11 @@ class Counts:
 
 
 class Tally:
-    """A holder's counts, and how much of them has been handed on."""
+    """A holder's counts and stalls, and how much of them has been handed on."""
 
-    def __init__(self) -> None:
-        self.counts = Counts()
+    def __init__(self, caller: Caller | None = None, *, is_env: bool = False) -> None:
+        self.counts, self.stalls, self.is_env = Counts(), Stalls(caller), is_env
+        self._active_at = monotonic()
         self._handed_on = Counts()
         # How many calls are under way. It is sampled, which costs the step path nothing.
         self.in_flight: Callable[[], int] = lambda: 0
@@ -89,5 +93,12 @@ class Tally:
         now = self.counts.copy()
         total.add(now)
         total.add(self._handed_on, -1)
-        self._handed_on = now
+        self._handed_on, self._active_at = now, monotonic()
         return True
+
+    def report_into(self, report: StallReport) -> None:
+        report.stalls += self.stalls.standing()  # first, or one that ends meanwhile is in neither
+        while self.stalls.unsent:
+            report.spans.append(self.stalls.unsent.popleft())
+        if self.is_env:
+            report.active_at[self.stalls.holder] = self._active_at

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -14,25 +15,58 @@ from prometheus_client.utils import floatToGoString
 
 from envpool_mgr._core.slot import STATES
 from envpool_mgr._observe.counts import BUCKETS, Histogram
+from envpool_mgr._observe.lost_time import LOST_KINDS, LostKind
 from envpool_mgr._observe.status import PoolStatus
 
 PREFIX = "envpool_mgr_"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render(status: PoolStatus) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(status))
-    return generate_latest(registry)
+class Page:
+    """One server's page, on which no counter ever falls.
+
+    A status takes back the time of a call that seemed to hang and has answered after all. To
+    Prometheus that would be a restart, so here the time is set against what is lost later.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._started_at, self._lost = 0.0, dict.fromkeys(LOST_KINDS, 0.0)
+
+    def render(self, status: PoolStatus) -> bytes:
+        with self._lock:
+            if status.started_at != self._started_at:  # another pool has taken the name
+                self._started_at, self._lost = status.started_at, dict.fromkeys(LOST_KINDS, 0.0)
+            for kind, seconds in status.loss.by_kind.items():
+                missing = status.seconds_lost - sum(self._lost.values())
+                self._lost[kind] += max(0.0, min(seconds - self._lost[kind], missing))
+            lost = dict(self._lost)
+        registry = CollectorRegistry()
+        registry.register(_Snapshot(status, lost))
+        return generate_latest(registry)
 
 
 class _Snapshot(Collector):
-    def __init__(self, status: PoolStatus) -> None:
-        self._status = status
+    def __init__(self, status: PoolStatus, lost: Mapping[LostKind, float]) -> None:
+        self._status, self._lost = status, lost
 
     def collect(self) -> Iterator[Metric]:
         status, series = self._status, self._series
         slots, counts = status.slots, status.counts
+        yield series(
+            Counter,
+            "seconds_lost",
+            "Seconds for which a caller has stood still, a stall that goes on included.",
+            ["kind"],
+            self._lost.items(),
+        )
+        yield series(
+            Gauge,
+            "lease_idle_seconds",
+            "How long an env that holds the slot has made no step or reset, or 0.",
+            ["slot"],
+            [(s.slot, s.idle_seconds) for s in slots],
+        )
         yield series(
             Gauge,
             "simulator_up",

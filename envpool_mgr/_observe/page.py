@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from html import escape
 
-from envpool_mgr._observe import words
+from envpool_mgr._observe import trouble, words
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
 
@@ -28,7 +28,9 @@ rect { fill: #999 } .ready { fill: #2f9e6b } .starting { fill: #4c8fe0 } .suspec
 .stopping, .backoff, .mark { fill: #d63b3b } .mark { stroke: #d63b3b; stroke-width: 3 }
 details { border-top: 1px solid #8884; padding: .3rem 0; overflow-wrap: anywhere }
 summary { cursor: pointer } pre { white-space: pre-wrap; background: #8882; padding: .7rem }
-.alarm { background: #d63b3b; color: white; padding: .6rem; white-space: pre-wrap }
+.alarm { background: #d63b3b; color: white; padding: .6rem; white-space: pre-wrap;
+  overflow-wrap: anywhere }
+.alarm, .cost { font-size: 1.2rem } .cost { font-weight: 600; margin-bottom: 0 }
 """
 _SCRIPT = """
 async function refresh() {
@@ -67,7 +69,9 @@ def render(status: PoolStatus) -> bytes:
     now = time.time()
     start = max(status.started_at, now - _WINDOW_SECONDS)
     # In a large pool, those that are down or have failed.
-    slots = sorted(status.slots, key=lambda s: (s.state == "ready", not s.last_incident))
+    slots = sorted(
+        words.shown_slots(status), key=lambda s: (s.state == "ready", not s.last_incident)
+    )
     slots = sorted(slots[:_MAX_SLOTS], key=lambda slot: slot.slot)
     legend = {"ready": "ready", "starting": "starting", "suspect": "suspect"}
     legend |= {"backoff": "down, or an incident", "stopped": "stopped"}
@@ -76,8 +80,9 @@ def render(status: PoolStatus) -> bytes:
         f'<title>{escape(status.name)} · envpool-mgr</title><link rel="icon" href="data:,">',
         f'<style>{_STYLE}</style><p id="stale" class="alarm" hidden>',
         "The pool does not answer. This is how it last stood.</p>",
-        f"<main><h1>{escape(status.name)}</h1><p>{escape(words.headline(status))}</p>",
-        f'<p class="alarm">{escape(status.ended)}</p>' if status.ended else "",
+        f"<main><h1>{escape(status.name)}</h1>",
+        f'<p class="alarm">{escape(alarm)}</p>' if (alarm := trouble.alarm(status)) else "",
+        f'<p class="cost">{escape(words.cost(status))}</p><p>{escape(words.headline(status))}</p>',
         f"<h2>{len(slots)} of {status.size} slots</h2>" if len(slots) < status.size else "",
         "<table><tr>",
         *(f"<th>{heading}" for heading in words.SLOT_HEADINGS),

@@ -38,6 +38,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.status, self.token = status, required_token(host, token)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._room = threading.BoundedSemaphore(_MAX_CLIENTS)
+        self.metrics = metrics.Page()
         self._pid = os.getpid()
         try:
             super().__init__((host, count("port", port, least=0, most=65535)), _Handler)
@@ -82,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
                 text = b"Send 'Authorization: Bearer TOKEN', or the token as a password.\n"
                 self._reply(401, text, {"WWW-Authenticate": 'Basic realm="envpool-mgr"'})
             elif path == "/metrics":
-                self._reply(200, metrics.render(self.server.status()))
+                self._reply(200, self.server.metrics.render(self.server.status()))
             elif path != "/":
                 self._reply(404, b"The status page is at /, and the metrics are at /metrics.\n")
             elif token or _is_unmistakable(self.headers.get("Host", "")):

@@ -3,15 +3,40 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._core.commands import Reason
 from envpool_mgr._core.slot import Slot, State
 from envpool_mgr._observe.counts import Counts, Histogram
 from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.lost_time import LOST_KINDS, LostKind, LostTime, Stall
 
 RECENT_INCIDENTS = 50
+LATELY_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The seconds for which callers have stood still, those of the stalls that go on included."""
+
+    by_kind: dict[LostKind, float]
+    # In the last ten minutes.
+    lately: float
+    # One for each caller that stands still now, the longest first.
+    stalls: tuple[Stall, ...]
+
+
+def loss_of(lost: LostTime, stalls: Iterable[Stall], now: float) -> Loss:
+    """`lost` has those stalls in it. `now` is the time on their clock."""
+    offset, by_holder = time.time() - now, dict[str, Stall]()
+    for stall in sorted(stalls, key=lambda each: LOST_KINDS.index(each.kind)):
+        innermost = by_holder.get(stall.holder, stall)
+        by_holder[stall.holder] = replace(innermost, since=min(innermost.since, stall.since))
+    shown = (replace(stall, since=stall.since + offset) for stall in by_holder.values())
+    lately = lost.seconds_after(now - LATELY_SECONDS)
+    return Loss(lost.by_kind(), lately, tuple(sorted(shown, key=lambda stall: stall.since)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +68,8 @@ class SlotStatus:
     on_trial: bool = False
     # The number of the last update that it has, of those that go to every instance; or 0.
     update: int = 0
+    # How long an env that holds it has made no step or reset.
+    idle_seconds: float = 0.0
     # Its latest fault, or restart for a failure: the Unix time, and a line of text.
     last_incident: tuple[float, str] | None = None
     # With `history=True`: the Unix time at which it entered each of its latest states.
@@ -65,6 +92,7 @@ def slot_status(
     node: str | None = None,
     machine: str | None = None,
     last_incident: tuple[float, str] | None = None,
+    idle_seconds: float = 0.0,
     history: bool = False,
 ) -> SlotStatus:
     offset = time.time() - now
@@ -88,6 +116,7 @@ def slot_status(
         surplus=slot.is_surplus,
         on_trial=slot.on_trial,
         update=slot.update or 0,
+        idle_seconds=idle_seconds,
         last_incident=last_incident,
         timeline=tuple((at + offset, state) for at, state in tuple(slot.history))
         if history
@@ -105,6 +134,7 @@ class PoolStatus:
     slots: tuple[SlotStatus, ...]
     waiters: int
     counts: Counts
+    loss: Loss
     acquire_durations: Histogram
     recovery_durations: Histogram
     last_failure: str | None
@@ -121,6 +151,11 @@ class PoolStatus:
     page: str | None = None
     # With `history=True`: the latest, oldest first.
     incidents: tuple[Incident, ...] = ()
+
+    @property
+    def seconds_lost(self) -> float:
+        """For how long any caller has stood still. `loss.by_kind` says why."""
+        return sum(self.loss.by_kind.values())
 
     @property
     def size(self) -> int:

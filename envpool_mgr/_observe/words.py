@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.lost_time import LOST_KINDS, LostKind
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
 
 SLOT_HEADINGS = (
@@ -19,6 +21,13 @@ SLOT_HEADINGS = (
     "Last fault",
 )
 
+_LOST_IN: dict[LostKind, str] = {
+    "wait": "waiting for an instance",
+    "hang": "in calls that hung or failed",
+    "replay": "replaying",
+    "replacement": "replacing envs",
+}
+
 
 def span(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
@@ -27,15 +36,38 @@ def span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return span(seconds)
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.999 else f"{seconds:.3g} s"
+
+
 def moment(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def time_lost(lost: Mapping[LostKind, float], of_seconds: float) -> str:
+    def brief(seconds: float) -> str:
+        return f"{seconds:.1f} s" if seconds < 10 else span(seconds)
+
+    if not (total := sum(lost.values())):
+        return f"No time lost in {span(of_seconds)}."
+    most, *rest = sorted(LOST_KINDS, key=lost.__getitem__, reverse=True)
+    kinds = [most, *(kind for kind in rest if lost[kind] >= 0.05)]
+    parts = ", ".join(f"{brief(lost[kind])} {_LOST_IN[kind]}" for kind in kinds)
+    share = total / max(of_seconds, total)
+    return f"Time lost: {brief(total)} of {brief(of_seconds)} ({share:.0%}): {parts}."
+
+
+def cost(status: PoolStatus) -> str:
+    return time_lost(status.loss.by_kind, time.time() - status.started_at)
 
 
 def headline(status: PoolStatus) -> str:
     episodes, resumed = status.counts.episodes, status.counts.resumes["resumed"]
     return (
         f"{status.ready} of {status.desired} ready, {status.leases} leased, {status.waiters} "
-        f"waiting. Uptime {status.uptime:.1%} over {span(time.time() - status.started_at)}. "
+        f"waiting. Uptime {status.uptime:.1%}. "
         f"{episodes['fault']} of {sum(episodes.values())} episodes cut ({status.cut_share:.1%})."
         + f" {resumed} faults resumed." * bool(resumed)
         + f" Steps: {pace(status.counts)}." * bool(status.counts.steps)
@@ -43,14 +75,16 @@ def headline(status: PoolStatus) -> str:
 
 
 def pace(counts: Counts) -> str:
-    def brief(seconds: float) -> str:
-        return f"{seconds * 1000:.3g} ms" if seconds < 0.999 else f"{seconds:.3g} s"
-
     usual = min(counts.calls["step"].median or 0.0, counts.slowest_step)
     return (
-        f"usually up to {brief(usual)}, slowest {brief(counts.slowest_step)}, "
-        f"deadline {brief(counts.step_deadline)}"
+        f"usually up to {duration(usual)}, slowest {duration(counts.slowest_step)}, "
+        f"deadline {duration(counts.step_deadline)}"
     )
+
+
+def shown_slots(status: PoolStatus) -> list[SlotStatus]:
+    """All but those that the pool has given up as it shrank."""
+    return [slot for slot in status.slots if not (slot.surplus and slot.state == "stopped")]
 
 
 def slot_row(slot: SlotStatus) -> tuple[str, ...]:
@@ -70,7 +104,7 @@ def slot_row(slot: SlotStatus) -> tuple[str, ...]:
         state,
         slot.endpoint.address if slot.endpoint else "",
         str(slot.pid or ""),
-        ", ".join(holders),
+        ", ".join(holders) + f", idle for {span(slot.idle_seconds)}" * (slot.idle_seconds >= 60),
         f"{slot.uptime:.1%}",
         str(sum(slot.restarts.values())),
         last,

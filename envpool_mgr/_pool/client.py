@@ -17,6 +17,7 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_connection_error, load_rule
 from envpool_mgr._core.events import Accused, InstanceId, Outcome, Preference
 from envpool_mgr._errors import ConfigError, InstanceLost, PoolUnavailable, printable
+from envpool_mgr._observe import summary
 from envpool_mgr._observe.counts import Tally
 from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
@@ -90,9 +91,11 @@ class Claim:
         """Whether a new request would get as good a lease, at nobody's cost."""
         return self._deal >= self._link.deal and self.lost is None
 
-    async def request(self, timeout: float, preference: Preference | None, reuses: bool) -> None:
+    async def request(
+        self, timeout: float, preference: Preference | None, reuses: bool, waiting: messages.Waiting
+    ) -> None:
         preference = preference and _for_pool(preference, self._link)
-        message = messages.Acquire(self._number, timeout, self.holder, preference, reuses)
+        message = messages.Acquire(self._number, timeout, self.holder, preference, reuses, waiting)
         try:
             granted = await _ask(self._link, message, timeout + _SLACK_SECONDS)
         except BaseException:
@@ -196,10 +199,11 @@ async def acquire(
     """
 
     async def attempt(link: Link, left: float) -> Claim:
-        if tally is not None:
-            link.track(tally)
         claim = Claim(link, holder)
-        await claim.request(left, preference, reuses)
+        if tally is not None:
+            tally.stalls.holder = claim.holder
+            link.track(tally)
+        await claim.request(left, preference, reuses, _waiting_of(tally))
         return claim
 
     return await _patiently(info, timeout, attempt)
@@ -262,6 +266,9 @@ def report(
     info: PoolInfo, tally: Tally, incident: Incident | None = None, episode: bytes | None = None
 ) -> None:
     """Sends the tally's news now, and the incident with its episode to the journal."""
+    # A trainer may open a client for each batch, so its own pool gives the summary.
+    if incident and not tally.is_env and info.has_own_summary and info.owner_pid != os.getpid():
+        summary.met_fault(info.name, info.address, tally)
     with contextlib.suppress(PoolUnavailable):
         link = link_to(info)
         link.track(tally)
@@ -302,6 +309,12 @@ async def flush(info: PoolInfo) -> None:
         link = link_to(info)
         link.send_counts()
         await _ask(link, messages.Hello(link.next_number(), os.getpid(), info.node), _BRIEF_SECONDS)
+
+
+def _waiting_of(tally: Tally | None) -> messages.Waiting:
+    if tally is not None and not tally.is_env:
+        return "queued"
+    return "reported" if tally is not None and tally.stalls.is_waiting else "blocked"
 
 
 def _for_pool(preference: Preference, link: Link) -> Preference:

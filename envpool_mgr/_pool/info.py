@@ -6,6 +6,8 @@ import os
 import socket
 from dataclasses import dataclass
 
+import psutil
+
 
 @dataclass(frozen=True, kw_only=True)
 class PoolInfo:
@@ -43,6 +45,13 @@ class PoolInfo:
     def may_come_back(self) -> bool:
         is_relayed = self.node is not None and not os.path.exists(f"{self.address}.closed")
         return is_relayed or self.follows_name
+
+    @property
+    def has_own_summary(self) -> bool:
+        """Whether this process sums up its faults. For a trainer's workers, the pool does that."""
+        if self.follows_name or self.node is not None:
+            return self.node is None
+        return self.owner_pid not in (parent.pid for parent in psutil.Process().parents())
 
     def explain_unreachable(self, error: OSError) -> str:
         if self.node is not None and self.may_come_back:

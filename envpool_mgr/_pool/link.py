@@ -17,6 +17,7 @@ from envpool_mgr._core.events import InstanceId
 from envpool_mgr._errors import PoolUnavailable, describe_error
 from envpool_mgr._forks import after_fork, private, private_pair
 from envpool_mgr._observe.counts import Counts, Tally
+from envpool_mgr._observe.stalls import StallReport
 from envpool_mgr._pool import messages, registry
 from envpool_mgr._pool.holds import Holds
 from envpool_mgr._pool.info import PoolInfo
@@ -53,7 +54,7 @@ class Link:
         self.epoch = next(_epochs)
         self.deal = 0
         self.holds = Holds()
-        self._in_flight = 0
+        self._in_flight, self._stalls = 0, StallReport()
         self._asked: dict[int, Signal[messages.Reply]] = {}
         self._watched: dict[int, LeaseNews] = {}
         self._tallies: dict[weakref.ref[Tally], None] = {}
@@ -113,16 +114,17 @@ class Link:
         if self.lost is not None:
             return
         with self._counting:
-            total, news, in_flight = Counts(), False, 0
+            total, news, in_flight, stalls = Counts(), False, 0, StallReport()
             for reference in list(self._tallies):
                 if (tally := reference()) is None:
                     self._tallies.pop(reference, None)
                 else:
                     news |= tally.collect_into(total)
                     in_flight += tally.in_flight()
-            if news or in_flight != self._in_flight:
-                self._in_flight = in_flight
-                self.tell(messages.Count(0, total, in_flight))
+                    tally.report_into(stalls)
+            if news or (in_flight, stalls) != (self._in_flight, self._stalls):
+                self._in_flight, self._stalls = in_flight, stalls
+                self.tell(messages.Count(0, total, in_flight, stalls))
 
     def _run(self) -> None:
         lost = f"Pool {self.info.name!r} is gone: it was closed, or its owner has died."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from envpool_mgr._core.events import Accused, Outcome, Preference
 from envpool_mgr._errors import describe_error
 from envpool_mgr._observe.counts import Counts
 from envpool_mgr._observe.incidents import Incident
+from envpool_mgr._observe.stalls import StallReport
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._pool.updates import Update
 
@@ -22,6 +23,9 @@ MAX_BACKLOG_BYTES = 256 * 2**20
 PAGE_NOTE = "status page"
 
 T = TypeVar("T")
+# If a request has to wait: its caller stands still; it is one of a service's calls; or its holder
+# reports the time itself.
+Waiting = Literal["blocked", "queued", "reported"]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -41,6 +45,7 @@ class Acquire(Message):
     preference: Preference | None
     # The holder may use the lease for one call after another, until it is told `Reshuffled`.
     reuses: bool
+    waiting: Waiting = "blocked"
 
 
 class Release(Message):
@@ -126,6 +131,7 @@ class Count(Message):
     counts: Counts
     # How many of the holder's calls are under way now.
     in_flight: int
+    stalls: StallReport = msgspec.field(default_factory=StallReport)
 
 
 class Record(Message):

@@ -21,6 +21,7 @@ from envpool_mgr._backends.fault_rules import dump_rule
 from envpool_mgr._backends.probes import endpoint_function
 from envpool_mgr._core.rules import IDLE_SECONDS, LONG_WAIT_SECONDS, WARN_EVERY_SECONDS, Rules
 from envpool_mgr._errors import ConfigError, PoolUnavailable
+from envpool_mgr._observe import summary
 from envpool_mgr._observe.log_dir import DEFAULT_MAX_BYTES, LogDir, checked_path
 from envpool_mgr._observe.status import PoolStatus, SlotStatus
 from envpool_mgr._options import (
@@ -391,7 +392,10 @@ class Pool:
             block(client.flush(self._info))
         finally:
             if self._owner is not None and self._owner.pid == os.getpid():
+                was_open = self._owner.last_status is None
                 self._owner.close()
+                if was_open and self._owner.last_status is not None:
+                    summary.pool_closed(self._owner.last_status, self._info.address)
                 atexit.unregister(self.close)
 
     def __enter__(self) -> Pool:

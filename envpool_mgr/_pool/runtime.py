@@ -26,6 +26,7 @@ from envpool_mgr._observe.status import PoolStatus, SlotStatus, slot_status
 from envpool_mgr._options import MAX_SLOTS
 from envpool_mgr._pool import messages
 from envpool_mgr._pool.instances import Instances
+from envpool_mgr._pool.losses import Losses
 from envpool_mgr._pool.notes import Notes
 from envpool_mgr._pool.recorder import Recorder
 from envpool_mgr._pool.roster import Roster
@@ -88,6 +89,7 @@ class Runtime:
         self._checks: dict[int, list[Callable[[bool], None]]] = {}
         self._tick: asyncio.TimerHandle | None = None
         self._counts = Counts()
+        self._losses = Losses(loop, self._machine)
         self._acquire_durations = Histogram()
         self._recovery_durations = Histogram()
         self._notes = Notes()
@@ -123,17 +125,19 @@ class Runtime:
         del self._holders[holder]
         self._reusers.discard(holder)
         self._notes.holder_left(holder)
+        self._losses.holder_left(holder)
         self._dispatch(events.HolderDied(holder, is_unsure))
 
     def receive(self, holder: int, message: messages.Request) -> None:
         asker = Ticket(holder, message.number)
         value: bool | bytes | None = None
         match message:
-            case messages.Acquire(_, timeout, label, preference, reuses):
+            case messages.Acquire(_, timeout, label, preference, reuses, waiting):
                 if reuses:
                     self._reusers.add(holder)
                 node = self._holders[holder].node
-                return self._dispatch(events.Requested(asker, label, timeout, preference, node))
+                self._dispatch(events.Requested(asker, label, timeout, preference, node))
+                return self._losses.asked(asker, waiting)
             case messages.Check(_, lease):
                 return self._check(asker, Ticket(holder, lease))
             case messages.IsStopped(_, lease):
@@ -165,9 +169,10 @@ class Runtime:
                 self._dispatch(events.Vouched(Ticket(holder, lease)))
             case messages.Offer(_, lease, is_offered):
                 self._dispatch(events.Offered(Ticket(holder, lease), is_offered))
-            case messages.Count(_, counts, in_flight):
+            case messages.Count(_, counts, in_flight, stalls):
                 self._holders[holder].in_flight = in_flight
                 self._counts.add(counts)
+                self._losses.heard(holder, stalls)
             case messages.Record(_, incident, episode):
                 self.recorder.record(incident, episode)
             case messages.Hello(_, pid, node):
@@ -194,6 +199,7 @@ class Runtime:
             update=self._updater.record.latest,
             waiters=len(self._machine.ledger.waiters),
             counts=self._counts,
+            loss=self._losses.loss(),
             acquire_durations=self._acquire_durations,
             recovery_durations=self._recovery_durations,
             last_failure=self._machine.last_failure,
@@ -241,6 +247,7 @@ class Runtime:
             machine=running.machine if running else None,
             log_path=str(instance.log_path) if instance and instance.log_path else None,
             last_incident=self.recorder.latest.get(index),
+            idle_seconds=self._losses.idle_seconds(self._machine.slots[index]),
             history=history,
         )
 

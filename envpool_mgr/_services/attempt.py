@@ -69,7 +69,8 @@ class Attempt:
         claim = self.lease.claim
         if claim.lost is not None:
             raise Missed("refused", claim.lost, "crash")
-        token = current_watch.set(self._watch)
+        token, times = current_watch.set(self._watch), self.lease.times
+        times.under_way[self] = self.began
         try:
             with self.deadline:
                 response = await self._request()
@@ -86,9 +87,16 @@ class Attempt:
                 await self._confirm_end(self.body)
             if not self.has_more and (wrong := self._inspect()):
                 self.wrong = None if wrong.is_abort and await self._was_paused() else wrong
-        except BaseException:
+        except BaseException as error:
             self.close()
+            is_lost = isinstance(error, Missed) and error.how in ("lost", "refused")
+            times.ended_in_vain(self, has_failed=is_lost and not claim.is_trial)
             raise
+        else:
+            if self.wrong is None or self.wrong.may_be_answer:
+                times.answered(self)
+            else:
+                times.ended_in_vain(self, has_failed=not claim.is_trial)
         finally:
             current_watch.reset(token)
             self._watch.close()

@@ -10,10 +10,12 @@ from typing import TypeVar
 from envpool_mgr._core.events import Outcome, Preference
 from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._loop_thread import call_from_thread, on_loop
+from envpool_mgr._observe import summary
 from envpool_mgr._observe.counts import Tally
 from envpool_mgr._pool import client
 from envpool_mgr._pool.client import Claim
 from envpool_mgr._pool.info import PoolInfo
+from envpool_mgr._services.call_times import CallTimes
 from envpool_mgr._waiting import Signal, Work
 
 T = TypeVar("T")
@@ -26,10 +28,10 @@ _MOST_WATCH_SECONDS = 0.25
 class CachedLease:
     """A lease, and the attempts on the loop that must hear if it is lost."""
 
-    __slots__ = ("claim", "is_awaited", "listeners", "may_pass_on", "vouched_at")
+    __slots__ = ("claim", "is_awaited", "listeners", "may_pass_on", "times", "vouched_at")
 
-    def __init__(self, claim: Claim, *, may_pass_on: bool) -> None:
-        self.claim = claim
+    def __init__(self, claim: Claim, times: CallTimes, *, may_pass_on: bool) -> None:
+        self.claim, self.times = claim, times
         self.may_pass_on = may_pass_on
         self.listeners: set[Callable[[], None]] = set()
         self.vouched_at = 0.0
@@ -66,6 +68,7 @@ class LeaseCache:
         self._sweeper: asyncio.TimerHandle | None = None
         self._closed = Signal[Callable[[], Exception]]()
         self.tally = Tally()
+        self._times = CallTimes(self.tally.stalls)
 
     async def run(self, work: Work[T]) -> T:
         """Runs a coroutine of the lease client. Raises `PoolUnavailable` once this is closed."""
@@ -87,9 +90,11 @@ class LeaseCache:
         asking = client.acquire(
             self.info, timeout, "a service call", preference, reuses=self._reuses, tally=self.tally
         )
-        claim = await on_loop(asking, unless=self._closed)
+        # The pool counts waits too, but this client's summary needs those that follow a fault.
+        with self.tally.stalls.during("wait", only_if=self.tally.stalls.is_broken):
+            claim = await on_loop(asking, unless=self._closed)
         is_plain = preference is None and not claim.is_trial
-        lease = CachedLease(claim, may_pass_on=self._reuses and is_plain)
+        lease = CachedLease(claim, self._times, may_pass_on=self._reuses and is_plain)
         self._watch_soon()
         claim.revoked.listeners.add(lambda: call_from_thread(self._loop, lease.interrupt))
         self._in_use.add(lease)
@@ -126,6 +131,7 @@ class LeaseCache:
         for _ in range(3):  # in so many turns of the loop, each waiter wakes and withdraws
             await asyncio.sleep(0)
         await on_loop(client.flush(self.info))
+        summary.closed(self.tally)
 
     def _watch_soon(self) -> None:
         delay = min(_MOST_WATCH_SECONDS, self.info.timeouts["probe_timeout"] / 2)
