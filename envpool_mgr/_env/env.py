@@ -40,7 +40,7 @@ T = TypeVar("T")
 # Asked for by name, these are the wrapper's. Every other name is the inner env's.
 _DESCRIBED = Description._fields[:5]
 _OWN_METHODS = ("close", "render", "reset", "serve_metrics", "step", "take_charge_of_faults")
-_OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "last_fault", "unwrapped"}
+_OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "_lost_periods", "last_fault", "unwrapped"}
 
 
 class ResilientEnv(gym.Env[Any, Any]):
@@ -229,6 +229,10 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A ResilientEnv cannot be copied. Pass on a function that builds one.")
+
+    def _lost_periods(self, after: float) -> list[tuple[float, float]]:
+        """For a trainer's log, which may ask from another process."""
+        return self._launcher.caller.unix_periods(after)
 
     # A group builds on the rest, and drives the coroutines of all its envs at once.
 

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, time
 
 from envpool_mgr._observe.lost_time import LostKind, LostTime, Span, Stall
 
@@ -41,6 +41,12 @@ class Caller:
 
     def standing(self) -> list[Stall]:
         return [stall for member in self._alive() for stall in member.standing()]
+
+    def unix_periods(self, after: float) -> list[tuple[float, float]]:
+        """When it has stood still, from that moment on, in Unix time."""
+        offset = time() - monotonic()
+        periods = self.lost.periods_after(after - offset)
+        return [(began + offset, ended + offset) for began, ended in periods]
 
     def wait(self, usual_seconds: float = 0.0) -> None:
         """It waits for its envs from now on, and would for so long without a fault too."""

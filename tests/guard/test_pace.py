@@ -171,3 +171,14 @@ def test_a_late_env_that_then_crashes_was_not_merely_slow():
     run.world.workers[0].answer = TROUBLES["crash"]
     run.world.sleep(1)
     assert (run.world.claims[0].outcome, run.warm_up(1).meet("hang")) == ("suspect", (False, 0.5))
+
+
+@pytest.mark.parametrize("operation", ["step", "reset"])
+def test_a_call_seems_to_hang_once_it_has_taken_far_longer_than_others(operation):
+    world, seen = Run(step_timeout=30, reset_timeout=30).warm_up(3).world, []
+    world.guard.counts.slowest_step = 0.5
+    for moment in (1, 10):
+        world.at(moment, lambda: seen.append(world.guard.overdue_seconds))
+    world.fate = fates(**{operation: "hang"})
+    world.step(1000) if operation == "step" else world.reset()
+    assert [*seen, world.guard.overdue_seconds] == [0, pytest.approx(10, abs=0.1), 0]
