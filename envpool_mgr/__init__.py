@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from envpool_mgr._backends.probes import HttpProbe, TcpProbe
     from envpool_mgr._env.env import ResilientEnv
     from envpool_mgr._env.faults import FAULT_KEY, Fault
+    from envpool_mgr._env.saving.checkpoints import restore, save
     from envpool_mgr._env.spec.building import replacement_number
     from envpool_mgr._env.vector import ResilientVectorEnv
     from envpool_mgr._errors import (
@@ -68,6 +69,8 @@ __all__ = [
     "read_evaluation",
     "read_incidents",
     "replacement_number",
+    "restore",
+    "save",
 ]
 
 # Each name is loaded on first use: every env's process imports this package, and needs few of them.
@@ -79,6 +82,7 @@ _HOMES = {
     "_backends.probes": ("HttpProbe", "TcpProbe"),
     "_env.env": ("ResilientEnv",),
     "_env.faults": ("FAULT_KEY", "Fault"),
+    "_env.saving.checkpoints": ("restore", "save"),
     "_env.spec.building": ("replacement_number",),
     "_env.vector": ("ResilientVectorEnv",),
     "_errors": (

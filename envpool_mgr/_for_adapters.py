@@ -15,6 +15,7 @@ from envpool_mgr._doctor import check_machine
 from envpool_mgr._doctor.findings import Finding
 from envpool_mgr._doctor.machine import reach as check_reach
 from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.multi_agent import SavesAgents
 from envpool_mgr._env.spec.plan import EnvOptions
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import describe_error, require_private
@@ -41,6 +42,7 @@ __all__ = [
     "Log",
     "LoopThread",
     "PoolInfo",
+    "SavesAgents",
     "StickyServer",
     "check_machine",
     "check_reach",

@@ -42,6 +42,13 @@ async def bring_up(
         await env.lease(earlier, until)
     if env.state == "leasing":
         await env.build(options())
+    return await catch_up(env, setup, along)
+
+
+async def catch_up(
+    env: LeasedEnv, setup: Setup, along: Recording | None
+) -> list[tuple[Change, BaseException]]:
+    """As `bring_up`, for an env that is built."""
     missing = setup.since(env.changes)
     assert missing is not None
     try:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import functools
+import json
+import os
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
+from envpool_mgr._env.bring_up import Differs
 from envpool_mgr._env.calls import Calls, run_all
 from envpool_mgr._env.copies import Copies
 from envpool_mgr._env.driver import inherited
@@ -21,13 +26,15 @@ from envpool_mgr._env.inner_object import InnerObject
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.messages import Found
 from envpool_mgr._env.outside import adapt_what_is_imported
+from envpool_mgr._env.progress import Progress, as_stored, from_stored
 from envpool_mgr._env.requests import Requests
 from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
 from envpool_mgr._env.standbys import Standbys
-from envpool_mgr._errors import ConfigError, InstanceLost
+from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost
 from envpool_mgr._forks import after_fork
+from envpool_mgr._pickling import loads, pickled
 from envpool_mgr._waiting import Work
 
 if TYPE_CHECKING:
@@ -41,6 +48,7 @@ T = TypeVar("T")
 _DESCRIBED = Description._fields[:5]
 _OWN_METHODS = ("close", "render", "reset", "serve_metrics", "step", "take_charge_of_faults")
 _OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "_lost_periods", "last_fault", "unwrapped"}
+_AT_REST = ("ready", "offered", "ending", "gone")
 
 
 class ResilientEnv(gym.Env[Any, Any]):
@@ -93,6 +101,8 @@ class ResilientEnv(gym.Env[Any, Any]):
         PoolUnavailable: The spaces are not known, and no instance could be had to ask.
     """
 
+    # It shares our `__dict__`, so there it would make a cycle, and keep a dropped env running.
+    __slots__ = ("_view",)
     _PREFIX = ""
 
     # Assignments to these stay here, and all others reach the inner env.
@@ -101,16 +111,19 @@ class ResilientEnv(gym.Env[Any, Any]):
     _frame: Any
     _guard: Guard
     _has_siblings: bool
+    _kind: type[ResilientEnv]
     _launcher: Launcher
     _met: Description | None
     _np_random_seed: int | None
     _patience: float
+    _pid: int
     _plan: EnvPlan
     _reporter: Any
     _requests: Requests
     _servers: list[MetricsServer]
     _shown: Description
-    _view: Any
+    _view: _Unwrapped
+    _was_warned: bool
 
     def __init__(self, factory: Factory | EnvPlan, **options: Unpack[EnvOptions]) -> None:
         if isinstance(factory, EnvPlan) and options:
@@ -134,9 +147,9 @@ class ResilientEnv(gym.Env[Any, Any]):
         spaces = self._guard.envs.spaces
         if (known := spaces.built or self._shown).core is None and known.names is not None:
             return self
-        if (view := self._view()) is None:
-            self._view = weakref.ref(view := _Unwrapped(self))
-        return view  # type: ignore[no-any-return]
+        if not hasattr(self, "_view"):  # it lasts, since trainers tell envs apart by its `id`
+            self._view = _Unwrapped(self)
+        return self._view
 
     @property
     def np_random(self) -> np.random.Generator:
@@ -149,7 +162,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         self.set_wrapper_attr("np_random", generator)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OWN_FIELDS or name.startswith("__") or "_shown" not in vars(self):
+        if name in OWN_FIELDS or name.startswith("__") or "_shown" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         guard, names = self._guard, self._shown.names
         is_new = not (guard.envs.env or guard.episodes.number or guard.envs.setup.changes)
@@ -158,7 +171,7 @@ class ResilientEnv(gym.Env[Any, Any]):
         return self._run(self._get(self._PREFIX + name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name in _OWN_FIELDS or type(self) not in (ResilientEnv, _Unwrapped)
+        is_own = name in OWN_FIELDS or type(self) not in (ResilientEnv, _Unwrapped)
         if is_own or name == "np_random":
             super().__setattr__(name, value)
         else:
@@ -228,7 +241,14 @@ class ResilientEnv(gym.Env[Any, Any]):
         self._run(self._close())
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("A ResilientEnv cannot be copied. Pass on a function that builds one.")
+        raise TypeError(
+            "A ResilientEnv cannot be pickled. Pass on a function that builds one, and for its "
+            "state use envpool_mgr.save or copy.deepcopy."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ResilientEnv:
+        """The same state, on an instance of its own. It needs `resume=True`."""
+        return memo.get(id(self._requests)) or copy_all([self], memo)[0]
 
     def _lost_periods(self, after: float) -> list[tuple[float, float]]:
         """For a trainer's log, which may ask from another process."""
@@ -254,11 +274,14 @@ class ResilientEnv(gym.Env[Any, Any]):
         )
         self._reporter.tally.in_flight = lambda: getattr(guard(), "is_in_call", False)
         self._reporter.stalls.overdue_seconds = lambda: getattr(guard(), "overdue_seconds", 0.0)
-        self._finalizer = weakref.finalize(self, self._guard.drop)
         self._servers = []
         self._frame = self._met = None
+        self._was_warned = False
         self._requests = Requests(host, self._guard)
-        self._copies, self._view = Copies(self._guard, self._requests), lambda: None
+        # The env lives for as long as either face does, this one or `unwrapped`.
+        self._finalizer = weakref.finalize(self._requests, self._guard.drop)
+        self._copies, self._pid = Copies(self._guard, self._requests), os.getpid()
+        vars(self).setdefault("_kind", type(self))
         adapt_what_is_imported()
         _open_guards().add(self._guard)
         after_fork(self, ResilientEnv._leave_to_parent)
@@ -339,6 +362,55 @@ class ResilientEnv(gym.Env[Any, Any]):
         finally:
             self._guard.drop()
 
+    def _save(self) -> bytes:
+        """It asks the env nothing, so it works in an outage too."""
+        guard, plan = self._guard, self._plan
+        _require_resume(plan)
+        env, recording = guard.envs.env, guard.progress().recording
+        if recording is not None and recording.gap:
+            raise EnvPoolError(f"This episode cannot be saved, since {recording.gap}.")
+        if (env and env.state not in _AT_REST) or (recording and recording.is_in_step):
+            raise EnvPoolError(
+                "An env cannot be saved in the middle of a call. A signal's handler should only "
+                "set a flag, for your loop to save between two steps."
+            )
+        if self._copies.are_out:
+            self._run(self._copies.send_edits(of_all=True))
+        uncarried = env.worker.news.get("uncarried", []) if env else []
+        if uncarried and not self._was_warned:
+            self._was_warned = True
+            self._reporter.warn(f"is saved without {_advice_to_carry(plan, uncarried)}")
+        stored = as_stored(guard.progress()) | {
+            "uncarried": uncarried,
+            "generator": self._copies.generator.bit_generator.state,
+            "seed": self._np_random_seed,
+        }
+        return pickled("An action, an option or a setting", stored)
+
+    async def _restore(self, progress: Progress, stored: dict[str, Any]) -> Step:
+        """Returns the last observation and info, in the form of a step."""
+        guard, generator = self._guard, self._copies.generator
+        guard.go_on_from(progress)
+        self._copies, self._frame = Copies(guard, self._requests), None
+        self._copies.generator, generator.bit_generator.state = generator, stored["generator"]
+        self._np_random_seed = stored["seed"]
+        if progress.recording is None:
+            observation, info = copy.deepcopy(progress.cut[1:3]) if progress.cut else (None, {})
+            return observation, 0.0, False, False, info
+        try:
+            worker = (await guard.replay(progress.recording)).worker
+        except Differs as differs:
+            advice = "Build it as the saved one was built, and seed all of its chance in reset"
+            if stored["uncarried"]:
+                advice = f"It was saved without {_advice_to_carry(self._plan, stored['uncarried'])}"
+            raise EnvPoolError(
+                f"An env of {self._plan.name!r} cannot be brought to the saved state: its replay "
+                f"differs at {differs.where}, in {differs.part}. {advice}."
+            ) from None
+        if self._met is None:
+            self._catch_up()
+        return worker.last_observation(), 0.0, False, False, worker.last_info()
+
     def _catch_up(self) -> None:
         """If the spaces were known without an env, the first one may have news."""
         envs = self._guard.envs
@@ -359,24 +431,89 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     def _leave_to_parent(self) -> None:
         """A forked copy gets an env of its own at its next `reset`."""
+        if self._pid == os.getpid():  # the other face has seen to it
+            return
         self._finalizer.detach()
         inherited.append(self._guard)
         _open_guards().discard(self._guard)
         self._set_up(self._plan, self._launcher, self._has_siblings, parents=self._guard)
 
 
-_OWN_FIELDS = {*ResilientEnv.__annotations__, *_DESCRIBED, *_OWN_METHODS}
+OWN_FIELDS = {*ResilientEnv.__annotations__, *_DESCRIBED, *_OWN_METHODS}
+
+
+def restore_all(envs: Sequence[ResilientEnv], stored: Sequence[dict[str, Any]]) -> list[Step]:
+    """Side by side. If one fails, each is left with its earlier settings and no episode."""
+    wanted = []
+    for env, each in zip(envs, stored, strict=True):
+        _require_resume(env._plan)
+        wanted.append(progress := from_stored(each, env._plan.digester))
+        if (progress.tickets is None) != (env._guard.standbys is None):
+            raise ConfigError(
+                "standby decides the seeds to come, so the saved env and this one must both have "
+                "it, or neither."
+            )
+    guards = [env._guard for env in envs]
+    earlier = [guard.progress()._replace(steps=0, recording=None, cut=None) for guard in guards]
+    try:
+        return run_all(guards, map(ResilientEnv._restore, envs, wanted, stored))
+    except BaseException:
+        for guard, progress in zip(guards, earlier, strict=True):
+            guard.go_on_from(progress)
+        raise
+
+
+def copy_all(envs: Sequence[ResilientEnv], memo: dict[int, Any]) -> list[ResilientEnv]:
+    """As `deepcopy`, side by side. Envs that share their standbys have copies that do."""
+    stored, pool = [loads(env._save()) for env in envs], envs[0]._plan.pool
+    needed = 2 * sum(each["recording"] is not None for each in stored)
+    if pool is not None and (room := pool.size * pool.capacity) < needed:
+        raise ConfigError(
+            f"A copy needs an instance of its own, but pool {pool.name!r} has room for {room} "
+            f"envs, not {needed}. Give it more slots, or go back and forth with save and restore."
+        )
+    twins = [object.__new__(env._kind) for env in envs]
+    standbys: dict[Standbys | None, Standbys | None] = {}
+    for env, twin in zip(envs, twins, strict=True):
+        memo[id(env._requests)], theirs = twin, env._guard.standbys  # for both of its faces
+        twin._set_up(env._plan, env._launcher, env._has_siblings, standbys.get(theirs))
+        standbys[theirs] = twin._guard.standbys
+        twin._guard.envs.spaces, twin._shown = copy.copy(env._guard.envs.spaces), env._shown
+        twin._met, twin._was_warned = env._met, True
+        names = [name for name in vars(env) if name in _DESCRIBED or name not in OWN_FIELDS]
+        vars(twin).update({name: copy.deepcopy(vars(env)[name], memo) for name in names})
+    restore_all(twins, stored)
+    return twins
+
+
+def _require_resume(plan: EnvPlan) -> None:
+    if not plan.resume:
+        raise ConfigError(
+            "An env is saved, restored and copied by a replay of its episode. Pass resume=True to "
+            "its wrapper."
+        )
+
+
+def _advice_to_carry(plan: EnvPlan, uncarried: list[str]) -> str:
+    names = json.dumps([*plan.carry, *uncarried], ensure_ascii=False)
+    return f"{', '.join(uncarried)}, which it changes by itself. To keep them, pass carry={names}"
 
 
 class _Unwrapped(ResilientEnv):
     """Another face of the same wrapper, for which names are those of the innermost env."""
 
-    __slots__ = ("_wrapper",)
     _PREFIX = "unwrapped."
 
     def __init__(self, wrapper: ResilientEnv) -> None:
-        object.__setattr__(self, "_wrapper", wrapper)  # which lives for as long as this does
         object.__setattr__(self, "__dict__", vars(wrapper))
+        after_fork(self, ResilientEnv._leave_to_parent)
+
+    @property
+    def unwrapped(self) -> gym.Env[Any, Any]:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return super().__deepcopy__(memo).unwrapped
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("observation_space", "action_space", "reset", "step"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from envpool_mgr._env.faults import Fault
 from envpool_mgr._env.giving_up import FaultBudget
+from envpool_mgr._env.progress import Progress
 from envpool_mgr._env.recording import Recording, copy_of
 from envpool_mgr._env.spec.plan import EnvPlan
 from envpool_mgr._observe.counts import Counts
@@ -24,7 +25,8 @@ class Episodes:
     Attributes:
         number: How many have begun.
         recording: Of the latest, until the next reset begins.
-        cut_by: Its fault, with the last observation and info, until a step reports them.
+        last_cut: Its fault, with the last observation and info, if one has cut it.
+        cut_by: The same, until a step reports them.
     """
 
     def __init__(self, plan: EnvPlan, counts: Counts) -> None:
@@ -32,7 +34,8 @@ class Episodes:
         self.number = self._steps_before = 0
         self.recording: Recording | None = None
         self.cut_by: tuple[Fault, Any, Any] | None = None
-        self._is_cut, self._earlier_info = False, dict[str, Any]()
+        self.last_cut: tuple[Fault, Any, Any] | None = None
+        self._earlier_info: dict[str, Any] = {}
         self._budget = FaultBudget(plan.fault_budget, plan.fault_window)
 
     @property
@@ -43,13 +46,19 @@ class Episodes:
     def begin(self, recording: Recording) -> None:
         self.number, self.recording = self.number + 1, recording
 
+    def go_on_from(self, progress: Progress) -> None:
+        self.number, self.recording, cut = progress.episodes, progress.recording, progress.cut
+        self._steps_before = self._counts.steps - progress.steps
+        self.last_cut = cut[:3] if cut else None
+        self.cut_by = self.last_cut if cut and cut[3] else None
+
     def cut(self, fault: Fault, observation: Any, info: Any) -> None:
         """If no step of this episode has worked, the info gets the keys of an earlier one's too."""
         info = (
             {**(self._earlier_info if not self.steps else {}), **info} if type(info) is dict else {}
         )
         self._earlier_info = info = {key: info[key] for key in info if key not in _OF_ENDINGS}
-        self._is_cut, self.cut_by = True, (fault, observation, copy_of(info))
+        self.last_cut = self.cut_by = fault, observation, copy_of(info)
 
     def take_cut(self) -> tuple[Fault, Any, Any] | None:
         cut_by, self.cut_by = self.cut_by, None
@@ -58,18 +67,17 @@ class Episodes:
     def learn_outcome(self, fault: Fault) -> None:
         """After the attempt to resume the latest."""
         assert self.cut_by is not None
-        self._is_cut = not fault.resumed
-        self.cut_by = None if fault.resumed else (fault, *self.cut_by[1:])
+        self.last_cut = self.cut_by = None if fault.resumed else (fault, *self.cut_by[1:])
 
     def end(self, last_info: Callable[[], Any] | None) -> bool:
         """Returns whether the latest has worked. `last_info` is None unless it was running."""
         worked = last_info is not None and self.steps > 0
         if worked and last_info is not None and not self._earlier_info:
             self._earlier_info = info if type(info := last_info()) is dict else {}
-        if worked or self._is_cut:
-            self._budget.record(is_cut=self._is_cut and self.steps < self._enough_steps)
-        self._is_cut, self._steps_before = False, self._counts.steps
-        self.cut_by = self.recording = None
+        if worked or self.last_cut:
+            self._budget.record(is_cut=bool(self.last_cut) and self.steps < self._enough_steps)
+        self._steps_before = self._counts.steps
+        self.last_cut = self.cut_by = self.recording = None
         return worked
 
     def check_budget(self, last: Fault | None) -> None:
@@ -86,6 +94,13 @@ class Seeds:
 
     def __init__(self) -> None:
         self._root, self._resets, self.is_given = random.SystemRandom().getrandbits(63), 0, False
+
+    @property
+    def position(self) -> tuple[int, int, bool]:
+        return self._root, self._resets, self.is_given
+
+    def go_to(self, position: tuple[int, int, bool]) -> None:
+        self._root, self._resets, self.is_given = position
 
     def next_reset(self, seed: int | None) -> None:
         if seed is None:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
 from envpool_mgr._env.calls import Calls, run_all
-from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.env import ResilientEnv, copy_all
 from envpool_mgr._env.faults import Step
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.reporter import merged
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Factory
-from envpool_mgr._errors import ConfigError
+from envpool_mgr._errors import ConfigError, EnvPoolError
 from envpool_mgr._observe.status import PoolStatus
 from envpool_mgr._options import count
 from envpool_mgr._waiting import Work
@@ -118,6 +119,22 @@ class EnvGroup:
 
     def close(self) -> None:
         self._run(env._close() for env in self.envs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> EnvGroup:
+        self._check_at_rest()
+        twin = copy.copy(self)
+        twin.envs = copy_all(self.envs, memo)
+        twin._check_spaces()
+        return twin
+
+    def _check_at_rest(self) -> None:
+        if not self._is_in_step:
+            raise EnvPoolError("Envs cannot be saved in the middle of a call, or after it raised.")
+
+    def _go_on(self) -> None:
+        """Once every env has been restored."""
+        self._catch_up()
+        self._is_in_step = True
 
     def _run(self, works: Iterable[Work[T]]) -> list[T]:
         return run_all([env._guard for env in self.envs], works)

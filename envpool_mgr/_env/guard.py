@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from gymnasium.error import ResetNeeded
 
 from envpool_mgr._core.commands import Reason
+from envpool_mgr._env.bring_up import Differs, catch_up
 from envpool_mgr._env.deadlines import Timing
 from envpool_mgr._env.episode import Episodes, Seeds
 from envpool_mgr._env.faults import FAULT_KEY, Fault, Faulted, Raised, Step, Symptom
@@ -19,12 +20,14 @@ from envpool_mgr._env.giving_up import POISON_INSTANCES, Attempts, ResetInput
 from envpool_mgr._env.host import Host
 from envpool_mgr._env.leased_env import Journal, LeasedEnv
 from envpool_mgr._env.process.worker import KILL_SECONDS
+from envpool_mgr._env.progress import Progress
+from envpool_mgr._env.recording import Recording
 from envpool_mgr._env.resume import Request, Resumer
-from envpool_mgr._env.setup import Call, write_change
+from envpool_mgr._env.setup import Call, Setup, write_change
 from envpool_mgr._env.standbys import Standbys, Ticket
 from envpool_mgr._env.succession import Succession
 from envpool_mgr._env.wear import Wear
-from envpool_mgr._errors import ConfigError, EnvPoolError, PoolUnavailable
+from envpool_mgr._errors import ConfigError, EnvPoolError, PoolUnavailable, describe_error
 
 T = TypeVar("T")
 
@@ -201,6 +204,49 @@ class Guard:
         if not is_kept:
             self.envs.retire(_REASONS.get(symptom.kind, "faulted"))
         return str(self.last_fault), journal
+
+    # Going on from where another guard has got to
+
+    def progress(self) -> Progress:
+        episodes, tickets = self.episodes, self.standbys and self.standbys.position
+        cut = episodes.last_cut and (*episodes.last_cut, episodes.cut_by is not None)
+        setup, recording = self.envs.setup, None if cut else episodes.recording
+        return Progress(
+            setup, self._seeds.position, tickets, episodes.number, episodes.steps, recording, cut
+        )
+
+    def go_on_from(self, progress: Progress) -> None:
+        """Ends the present env. An episode runs only once `replay` has worked."""
+        self.running = None
+        self.envs.dismiss("worked", reason=None)
+        self.envs.go_back_to(progress.setup)
+        self._seeds.go_to(progress.seeds)
+        self.episodes.go_on_from(progress)
+        if self.standbys is not None and progress.tickets is not None:
+            self.standbys.go_to(progress.tickets)
+
+    async def replay(self, recording: Recording) -> LeasedEnv:
+        """Runs the episode on a fresh env. Only its calls have deadlines, however long it is."""
+        envs, setup = self.envs, self.envs.setup
+
+        async def attempt(until: float) -> LeasedEnv:
+            envs.dismiss("worked")
+            envs.go_back_to(Setup())
+            env = await envs.open(until, has_run=False)
+            for change, error in await catch_up(env, recording.setup, recording):
+                raise Differs(f"{change.method or change.key}", describe_error(error))
+            return env
+
+        try:
+            env = await self._retry("its replay", attempt)
+        finally:
+            envs.go_back_to(setup)
+        env.has_had(setup.changes)
+        env.episode_began(self._seeds.rng)
+        self._reporter.forgot([], setup.incomplete)
+        self.running = env
+        self._host.keep_warm()
+        return env
 
     # Trying one env after another
 

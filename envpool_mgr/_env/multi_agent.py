@@ -7,7 +7,7 @@ from typing import Any
 
 from envpool_mgr._env.child.agents import ALL
 from envpool_mgr._env.env import ResilientEnv
-from envpool_mgr._env.faults import FAULT_KEY
+from envpool_mgr._env.faults import FAULT_KEY, Step
 from envpool_mgr._env.spec.plan import EnvPlan
 
 ByAgent = dict[Any, Any]
@@ -58,3 +58,24 @@ class GuardedAgents:
             {**rest["truncated"], ALL: truncated},
             rest["infos"],
         )
+
+
+class SavesAgents:
+    """For a multi-agent env that is built on `GuardedAgents`: what `save` and `restore` need."""
+
+    _guard: GuardedAgents
+
+    def _guarded(self) -> list[ResilientEnv]:
+        return [self._guard.env]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"agents": self._guard.agents, "observations": self._guard._last}
+
+    def _come_to_rest(self) -> None:
+        pass
+
+    def _go_on_from(self, state: dict[str, Any], steps: list[Step]) -> tuple[Any, ...]:
+        self._guard.agents, self._guard._last = state["agents"], state["observations"]
+        observations, agents = steps[0][0], steps[0][0] or ()
+        flags = (dict.fromkeys(agents, False) for _ in range(2))
+        return observations, dict.fromkeys(agents, 0.0), *flags, steps[0][4].get("infos", {})

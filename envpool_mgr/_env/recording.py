@@ -67,6 +67,16 @@ class Recording:
         if self.digester is not None:
             self.setup, self.first = self.setup._replace(carried=carried), self.digester.of(reset)
 
+    def fill(self, entries: list[Any], digests: list[Digest], snapshot: Snapshot | None) -> None:
+        """With what another has given `to_replay`. The first digest is that of the reset."""
+        self.entries, self.snapshot, (self.first, *self._digests) = entries, snapshot, digests
+        self._dropped = snapshot.steps if snapshot else 0
+
+    @property
+    def is_in_step(self) -> bool:
+        """With `resume`: whether the last action still lacks its result."""
+        return sum(type(entry) is not Change for entry in self.entries) > len(self._digests)
+
     def add_result(self, step: Step, snapshot: Snapshot | None) -> None:
         if self.digester is not None:
             try:

@@ -120,6 +120,15 @@ class Standbys:
         # For `replacement_number`, so that no two envs have the same.
         self.numbers = itertools.count(1)
 
+    @property
+    def position(self) -> tuple[int, int]:
+        """Which tickets are to come."""
+        return self._root, self._drawn
+
+    def go_to(self, position: tuple[int, int]) -> None:
+        self._root, self._drawn = position
+        self._by_ticket.clear()
+
     def ticket_for(self, seed: int | None, options: dict[str, Any] | None) -> Ticket | None:
         if seed is not None:
             self._root, self._drawn = seed, 0

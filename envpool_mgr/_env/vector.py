@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from envpool_mgr._env.env import ResilientEnv
-from envpool_mgr._env.faults import Fault
+from envpool_mgr._env.faults import Fault, Step
 from envpool_mgr._env.first_ready import FirstReady
 from envpool_mgr._env.group import EnvGroup
 from envpool_mgr._env.process.batches import Batcher, batcher_for
@@ -245,6 +245,41 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
     def __del__(self) -> None:
         """Gymnasium's would block in the collector. Each env ends its own process."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> ResilientVectorEnv:
+        """The same state, on instances of its own. It needs `resume=True`."""
+        self._own_state()  # which raises if there is none to copy
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(vars(self) | {"_servers": [], "_batchers": {}}, memo))
+        twin._reuse_batch()
+        return twin
+
+    # These four are for `save` and `restore`.
+
+    def _guarded(self) -> list[ResilientEnv]:
+        return self._group.envs
+
+    def _own_state(self) -> dict[str, Any]:
+        if self._first_ready is not None:
+            raise ConfigError(
+                "Envs cannot be saved after async_reset(), since the order in which they are ready "
+                "does not replay. Use reset and step."
+            )
+        self._group._check_at_rest()
+        return {"ended": self._ended}
+
+    def _come_to_rest(self) -> None:
+        self._end_async()
+        self.closed, self._observations, self._ended = False, [], []
+
+    def _go_on_from(self, state: dict[str, Any], steps: list[Step]) -> tuple[Any, ...]:
+        self._group._go_on()
+        self._describe()
+        observations, infos = [step[0] for step in steps], [step[4] for step in steps]
+        is_begun, zeros = all(each is not None for each in observations), np.zeros(self.num_envs)
+        self._observations, self._ended = observations if is_begun else [], state["ended"]
+        batch = self._group.batcher.stack(observations) if is_begun else None
+        return batch, zeros, zeros > 0, zeros > 0, self._batch_infos(infos)
+
     def _async(self) -> FirstReady:
         if self._first_ready is None:
             raise gym.error.ResetNeeded("Call async_reset() before recv and send.")
@@ -276,11 +311,14 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             self.observation_space = batch_space(first.observation_space, self.num_envs)
             self.action_space = batch_space(first.action_space, self.num_envs)
             self._batchers = {}
-            if not self.copy:
-                draft = (batcher := self._group.batcher).begin()
-                self._group.batcher = dataclasses.replace(batcher, begin=lambda: draft)
+            self._reuse_batch()
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
+
+    def _reuse_batch(self) -> None:
+        if not self.copy:
+            draft = (batcher := self._group.batcher).begin()
+            self._group.batcher = dataclasses.replace(batcher, begin=lambda: draft)
 
     def _add_info(self, infos: Any, info: dict[str, Any], index: int) -> Any:
         """Gymnasium's calls this for each inner dict, without end if an info contains itself."""

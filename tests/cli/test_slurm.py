@@ -92,27 +92,32 @@ def run_a_job_and_requeue_it():
     assert shown("ExitCode") == "0:0"
 
 
-def test_a_requeued_job_keeps_its_log_and_its_stop_is_no_failure(tmp_path):
+def run_apart(folder, source):
+    """Runs Python in namespaces of its own, where it may start Slurm. Returns its jobs' logs."""
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}:/usr/sbin"
     needed = ("slurmctld", "slurmd", "sbatch", "munged", "ip")
     if os.getuid() != 0 or not all(shutil.which(program, path=path) for program in needed):
         pytest.skip("it needs root, and Slurm: tests/install-system-packages long")
     if subprocess.run([*APART, "true"]).returncode:
         pytest.skip("this root may not make namespaces")
+    (temporary := folder / "tmp").mkdir()
+    env = users_environment(PATH=path, TMPDIR=str(temporary))
+    # A shell is the first process, since that has to reap what the daemons leave.
+    argv = [*APART, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", source]
+    status = subprocess.run(argv, cwd=folder, env=env, timeout=550).returncode
+    log = "".join(file.read_text() for file in folder.glob("slurm-*.out"))
+    assert status == 0, log
+    return log
+
+
+def test_a_requeued_job_keeps_its_log_and_its_stop_is_no_failure(tmp_path):
     command = [*stub.SERVER, "{port}", str(tmp_path)]
     (tmp_path / "pool.toml").write_text(
         f'[pools.sim]\ncommand = {command}\nprobe = "tcp"\nsize = 2\nlog_dir = "logs"'
     )
     (tmp_path / "train.py").write_text(TRAINER)
-    (temporary := tmp_path / "tmp").mkdir()
-    source = f"import {__name__} as test; test.run_a_job_and_requeue_it()"
-    env = users_environment(PATH=path, TMPDIR=str(temporary))
-    # A shell is the first process, since that has to reap what the daemons leave.
-    argv = [*APART, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", source]
-    status = subprocess.run(argv, cwd=tmp_path, env=env, timeout=550).returncode
-    log = "".join(file.read_text() for file in tmp_path.glob("slurm-*.out"))
-    assert status == 0, log
+    log = run_apart(tmp_path, f"import {__name__} as test; test.run_a_job_and_requeue_it()")
     assert (log.count("Training on cards 0,1"), log.count("Trained.")) == (2, 1), log
     assert log.count("Stopping on SIGTERM") == 2, log
     assert read_incidents(tmp_path / "logs") == [], log
-    assert list(temporary.iterdir()) == []
+    assert list((tmp_path / "tmp").iterdir()) == []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import Fault
-from envpool_mgr._for_adapters import EnvOptions, Factory, needs_extra
+from envpool_mgr._for_adapters import EnvOptions, Factory, SavesAgents, needs_extra
 from envpool_mgr.extend import EnvPlan, GuardedAgents
 
 with needs_extra("pettingzoo"):
@@ -28,7 +28,7 @@ _OWN = (
 )
 
 
-class ResilientParallelEnv(ParallelEnv):  # type: ignore[misc]
+class ResilientParallelEnv(SavesAgents, ParallelEnv):  # type: ignore[misc]
     """As `ResilientEnv`, with its options. A fault truncates every agent, and marks each info."""
 
     def __init__(self, factory: Factory, **options: Unpack[EnvOptions]) -> None:

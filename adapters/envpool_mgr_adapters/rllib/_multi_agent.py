@@ -7,13 +7,14 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from envpool_mgr import FAULT_KEY
+from envpool_mgr._for_adapters import SavesAgents
 from envpool_mgr.extend import EnvPlan, GuardedAgents
 
 # RLlib calls a truncated agent terminated if another has ended so before. This tells them apart.
 PENALISED_KEY = "envpool_penalised"
 
 
-class GuardedMultiAgentEnv(MultiAgentEnv):
+class GuardedMultiAgentEnv(SavesAgents, MultiAgentEnv):
     """An attribute that RLlib's class does not have is the inner env's, to read, set or call."""
 
     _is_built = False

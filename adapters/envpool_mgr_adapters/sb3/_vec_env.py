@@ -117,3 +117,23 @@ class ResilientVecEnv(VecEnv):
         self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
         return self._group.are_wrapped(wrapper_class, self._get_indices(indices))
+
+    # These four are for `save` and `restore`.
+
+    def _guarded(self) -> list[ResilientEnv]:
+        return self._group.envs
+
+    def _own_state(self) -> dict[str, Any]:
+        self._group._check_at_rest()
+        return {"seeds": self._seeds, "options": self._options}
+
+    def _come_to_rest(self) -> None:
+        pass
+
+    def _go_on_from(self, state: dict[str, Any], steps: list[Any]) -> tuple[Any, ...]:
+        self._group._go_on()
+        self._seeds, self._options = state["seeds"], state["options"]
+        observations, zeros = [step[0] for step in steps], np.zeros(self.num_envs, np.float32)
+        is_begun = all(each is not None for each in observations)
+        batch = self._group.batcher.stack(observations) if is_begun else None
+        return batch, zeros, zeros > 0, [step[4] for step in steps]

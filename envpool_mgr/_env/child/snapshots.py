@@ -7,6 +7,7 @@ from typing import Any
 from envpool_mgr._env.child.cadence import Cadence
 from envpool_mgr._env.child.carried import Carrier
 from envpool_mgr._env.recording import Snapshot
+from envpool_mgr._env.setup import Carried
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._pickling import dumps, loads, pickled
 
@@ -39,12 +40,12 @@ class Snapshots:
                 self._is_possible = False
                 return None
             own = pickled("The result of envpool_snapshot", self._take())
-            return Snapshot(steps, dumps((outer, own, self._carrier.save())))
+            return Snapshot(steps, dumps((outer, own, tuple(self._carrier.save()))))
 
     def restore(self, snapshot: Snapshot) -> None:
         outer, own, carried = loads(snapshot.state)
         self._put_back(loads(own))
         for wrapper, state in zip(self._outer, loads(outer, known=self._layers), strict=True):
             vars(wrapper).update(state)
-        self._carrier.restore(carried)
+        self._carrier.restore(Carried(*carried))
         self.begin(snapshot.steps)
