@@ -70,6 +70,8 @@ class Backend(abc.ABC):
     defaults: Mapping[str, Any] = MappingProxyType({})
     # A slot's next instance can start while the last one still runs, since they share nothing.
     _may_overlap: bool = False
+    # The commands that serve set this: the `UpdateFile` in which the pool keeps its updates.
+    _update_file: Any = None
 
     @abc.abstractmethod
     def start(self, launch: Launch) -> Instance:

@@ -12,6 +12,7 @@ from typing import Any
 
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.exchange import Exchange
+from envpool_mgr._backends.keys import Keys, current_keys
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 
@@ -75,7 +76,10 @@ class HttpProbe(Probe):
 
     def check(self, endpoint: Endpoint, timeout: float) -> None:
         method, expect = "POST" if self._body else "GET", self._expect
-        response = Exchange(endpoint, timeout).run(method, self.path, self._headers, self._body)
+        response = current_keys.get(Keys()).send(
+            lambda headers: Exchange(endpoint, timeout).run(method, self.path, headers, self._body),
+            self._headers,
+        )
         if not 200 <= response.status < 300:
             raise ConnectionError(f"{method} {self.path} gave status {response.status}")
         text = response.body.decode(errors="replace")

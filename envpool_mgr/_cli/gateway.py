@@ -17,11 +17,12 @@ from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.listening import TOKEN_VARIABLE, required_token
 from envpool_mgr._backends.probes import HttpProbe
 from envpool_mgr._backends.process import Process
-from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
+from envpool_mgr._cli.serving import allow_many_connections, end_runs, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._options import DEFAULT_TIMEOUTS
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._pool.update_file import UpdateFile
 from envpool_mgr._references import resolve
 
 
@@ -114,7 +115,9 @@ def gateway(
         int, typer.Option(help="The most that it holds of requests and replies.")
     ] = 512 * 2**20,
     metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics.")] = None,
-    log_dir: Annotated[Path | None, typer.Option(help="For the incident journal.")] = None,
+    log_dir: Annotated[
+        Path | None, typer.Option(help="For the journal and the record of updates.")
+    ] = None,
 ) -> None:
     """Give HTTP replicas one address that outlasts their failures, until Ctrl-C or SIGTERM.
 
@@ -127,9 +130,11 @@ def gateway(
     required_token(host)  # or the replicas would be prepared before the refusal
     sys.path.insert(0, os.getcwd())
     rule: Any = resolve("--fault-on", fault_on) if fault_on else None
+    replicas = _Replicas(urls, _probes(health or ["/health"], health_json, health_expect))
+    replicas._update_file = file = UpdateFile(log_dir, [at.address for at in replicas.endpoints])
     with (
         Pool(
-            _Replicas(urls, _probes(health or ["/health"], health_json, health_expect)),
+            replicas,
             name="gateway",
             capacity=capacity,
             prepare=_hook(prepare) if prepare and prepare.strip() else None,
@@ -154,4 +159,5 @@ def gateway(
     ):
         if metrics_port is not None:
             print(f"Metrics at {pool.serve_metrics(metrics_port, host=host)}")
-        wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", [pool])
+        ending = wait_for_signal(f"Gateway to {pool.size} replicas at {served.url}", [pool])
+    end_runs(ending, [file])

@@ -10,13 +10,14 @@ import typer
 
 from envpool_mgr._backends.leftovers import remove_folder
 from envpool_mgr._cli.choosing import served_names
-from envpool_mgr._cli.serving import allow_many_connections, wait_for_signal
+from envpool_mgr._cli.serving import allow_many_connections, end_runs, wait_for_signal
 from envpool_mgr._cli.text import log_to_terminal
 from envpool_mgr._config import PoolConfig, read_pools
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.incidents import FILE_NAME
 from envpool_mgr._pool import registry
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._pool.update_file import UpdateFile
 
 
 def serve(file: Annotated[Path, typer.Argument(help="The pools.")] = Path("pool.toml")) -> None:
@@ -31,13 +32,18 @@ def serve(file: Annotated[Path, typer.Argument(help="The pools.")] = Path("pool.
         raise ConfigError(f"Pool {min(taken)!r} is running already: see `envpool-mgr status`.")
     with contextlib.ExitStack() as stack:
         started = [_start(config, stack) for config in configs]
-        wait_for_signal("\n".join(text for _, text in started), [pool for pool, _ in started])
+        pools, files, texts = zip(*started, strict=True)
+        ending = wait_for_signal("\n".join(texts), pools)
+    end_runs(ending, files)
 
 
-def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
+def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, UpdateFile, str]:
     with config.blamed():
         _clear_after_predecessor(config.name)
-        pool = stack.enter_context(Pool(config.backend(), **config.options))
+        backend, name = config.backend(), f"{config.path.resolve()} {config.name}"
+        file = UpdateFile(config.options.get("log_dir"), [name], backend.describe())
+        backend._update_file = file
+        pool = stack.enter_context(Pool(backend, **config.options))
         pool.publish()
         metrics = pool.serve_metrics(**config.metrics)
         lines = [
@@ -51,7 +57,7 @@ def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, str]:
 
             gateway = Gateway(pool, **config.gateway)
             lines.append(f"  Gateway:     {stack.enter_context(gateway).url}")
-    return pool, "\n".join(lines)
+    return pool, file, "\n".join(lines)
 
 
 def _clear_after_predecessor(name: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from envpool_mgr._cli.text import harmless
 from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._pool.pool import Pool, owner_of
+from envpool_mgr._pool.update_file import UpdateFile
 
 
 def ending_signals() -> list[signal.Signals]:
@@ -16,8 +17,8 @@ def ending_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
-def wait_for_signal(announcement: str, pools: Sequence[Pool] = ()) -> None:
-    """Prints `announcement`, and blocks until a signal to end.
+def wait_for_signal(announcement: str, pools: Sequence[Pool] = ()) -> int:
+    """Prints `announcement`, and blocks until a signal to end, which it returns.
 
     Raises `PoolUnavailable` if one of our `pools` has failed, or if all have given up.
     """
@@ -38,6 +39,13 @@ def wait_for_signal(announcement: str, pools: Sequence[Pool] = ()) -> None:
         if pools and all(endings := [pool.status().ended for pool in pools]):
             raise PoolUnavailable(endings[0] or "")
     logging.getLogger("envpool_mgr").info("Stopping on %s.", signal.Signals(received[0]).name)
+    return received[0]
+
+
+def end_runs(ending: int, files: Sequence[UpdateFile]) -> None:
+    """Ctrl-C ends a run. Any other signal may come from a supervisor that starts us again."""
+    for file in files if ending == signal.SIGINT else ():
+        file.touch(is_over=True)
 
 
 def allow_many_connections() -> None:

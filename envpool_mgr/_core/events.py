@@ -82,12 +82,15 @@ class Updating:
     is_paused: bool
     # For the holders: the pause is one that ends generations.
     aborts: bool = False
+    # For the holders: the instances have released their memory.
+    is_asleep: bool = False
 
 
 @dataclass(slots=True)
 class Updated:
     instance: InstanceId
-    number: int
+    # None if it is no longer known which update it has.
+    number: int | None
 
 
 @dataclass(slots=True)

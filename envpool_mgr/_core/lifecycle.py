@@ -131,6 +131,14 @@ class Lifecycle:
                 slot.failures = 0
             self.restart(slot, "used" if used else "exited", event.detail, event.log_tail)
 
+    def updating(self, event: Updating) -> None:
+        """An instance that has missed an update is out until it has caught up, but runs on."""
+        self.updates = event
+        for slot in self.slots:
+            if slot.state == "ready" and self._is_behind(slot):
+                self._enter(slot, "suspect")
+                self._admit(slot, has_passed=False)
+
     def updated(self, event: Updated) -> None:
         if (slot := self.slots[event.instance[0]]).runs(event.instance):
             slot.update = event.number

@@ -142,7 +142,7 @@ class Machine:
                     slot.awaited.pop(ticket, None)
                     slot.awaited.update({ticket: None} if is_awaited else {})
             case events.Updating():
-                self._lifecycle.updates = event
+                self._lifecycle.updating(event)
             case events.Updated():
                 self._lifecycle.updated(event)
             case events.Offered(ticket, is_offered):

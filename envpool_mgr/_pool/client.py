@@ -291,6 +291,11 @@ def holds(info: PoolInfo) -> Holds:
     return Holds()
 
 
+def offer_key(info: PoolInfo, authorization: str) -> None:
+    with contextlib.suppress(PoolUnavailable):
+        link_to(info).tell(messages.OfferKey(0, authorization))
+
+
 async def broadcast(info: PoolInfo, update: Update, patience: float) -> messages.Replied:
     """Has the pool send an update to every instance. It goes on even if this is given up.
 

@@ -21,6 +21,8 @@ class Holds:
         self._held_since: float | None = None
         self._aborting_until = -math.inf
         self.has_heard_any = False
+        # The instances have released their memory.
+        self.is_asleep = False
 
     def note(self, *, is_held: bool, aborts: bool) -> None:
         self.has_heard_any = True

@@ -14,6 +14,8 @@ from envpool_mgr._backends.attached import Attached
 from envpool_mgr._backends.base import Backend, Instance, Launch, StartFailed
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.fault_rules import is_starved
+from envpool_mgr._backends.keys import Keys, current_keys
+from envpool_mgr._backends.probes import TcpProbe
 from envpool_mgr._backends.process import Exit
 from envpool_mgr._backends.stopped import has_stopped_process
 from envpool_mgr._core import commands, events
@@ -38,6 +40,8 @@ class Life:
     exit: Exit | None = None
     start_returned: threading.Event = field(default_factory=threading.Event)
     has_passed: bool = False
+    # The threads that probe it now.
+    probing: set[int] = field(default_factory=set)
     # Of an attached server that has been let in.
     destinations: set[Destination] = field(default_factory=set)
     stopped: bool = False
@@ -72,6 +76,9 @@ class Instances:
         self._lingering: dict[int, Life] = {}
         self._room = threading.Semaphore(_MAX_STUCK_CALLS_IN_ALL)
         self._admitting = threading.Lock()
+        self.keys = Keys()
+        # Whether a slot's server must get no request now, so that only its port is tried.
+        self.is_spared: Callable[[int], bool] = lambda slot: False
 
     def run(self, work: commands.Work) -> None:
         if isinstance(work, commands.Start):
@@ -101,7 +108,7 @@ class Instances:
     def probe(self, slot: int, report: Callable[[bool], None]) -> None:
         """Probes outside the core's schedule. `report` may be called late, or never."""
         life = self.lives[slot]
-        in_thread(lambda: self._probe(life), lambda error: report(error is None))
+        in_thread(lambda: self._probe(slot, life), lambda error: report(error is None))
 
     def is_frozen(self, slot: int) -> bool:
         """Whether a process of it is known to be stopped, so that it is not merely busy."""
@@ -137,7 +144,7 @@ class Instances:
             case commands.Start():
                 self._start(work.slot, life)
             case commands.Probe():
-                self._probe(life, is_knock=isinstance(work, commands.Knock))
+                self._probe(work.slot, life, is_knock=isinstance(work, commands.Knock))
             case commands.Prepare():
                 self._limited(life, self._run_hook)
             case commands.Stop():
@@ -181,13 +188,18 @@ class Instances:
         finally:
             life.start_returned.set()
 
-    def _probe(self, life: Life, *, is_knock: bool = False) -> None:
+    def _probe(self, slot: int, life: Life, *, is_knock: bool = False) -> None:
         probe = self._backend._knock if is_knock else self._backend.probe
+        current_keys.set(self.keys)
+        life.probing.add(threading.get_ident())
         try:
+            probe = _try_port if self.is_spared(slot) else probe
             self._limited(life, lambda instance: self._run_probe(probe, instance))
         except OSError as error:
             if not (life.has_passed and is_starved(error)):
                 raise
+        finally:
+            life.probing.discard(threading.get_ident())
         if not life.has_passed and isinstance(self._backend, Attached):
             self._refuse_alias(life)
         life.has_passed = True
@@ -233,6 +245,10 @@ class Instances:
         if life.instance is not None and not life.stopped:
             self._backend.stop(life.instance, grace)
         life.stopped = True
+
+
+def _try_port(instance: Instance, timeout: float) -> None:
+    TcpProbe().check(instance.endpoint, timeout)
 
 
 def in_thread(call: Callable[[], None], report: Callable[[BaseException | None], None]) -> None:

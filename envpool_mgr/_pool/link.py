@@ -184,6 +184,7 @@ class Link:
                 news.is_overdue = True
         elif isinstance(reply, messages.Held):
             self.holds.note(is_held=reply.is_held, aborts=reply.aborts)
+            self.holds.is_asleep = reply.is_asleep
         elif isinstance(reply, messages.Reshuffled):
             self.deal = reply.number
         elif (answered := self._asked.pop(reply.number, None)) is not None:
@@ -219,7 +220,7 @@ class _Links:
             if link is not None and _bars_successor(link):
                 raise PoolUnavailable(
                     f"{link.lost} Its replicas had been updated, which a new pool of that name "
-                    "knows nothing of. Connect again, and send the update anew."
+                    "may know nothing of. Connect again, and send the update anew."
                 )
             self._links = {
                 other: kept

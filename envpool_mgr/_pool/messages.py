@@ -69,6 +69,12 @@ class Broadcast(Message):
     patience: float
 
 
+class OfferKey(Message):
+    """An `Authorization` that the pool's servers may want from its probes."""
+
+    authorization: str
+
+
 class EndEpisode(Message):
     lease: int
     worked: bool
@@ -146,6 +152,7 @@ Request = (
     | Accuse
     | Await
     | Broadcast
+    | OfferKey
     | EndEpisode
     | Vouch
     | Offer
@@ -203,6 +210,7 @@ class Held(Message):
 
     is_held: bool
     aborts: bool
+    is_asleep: bool = False
 
 
 class Replied(Message):

@@ -31,7 +31,7 @@ class Entry:
 
     def __init__(self, info: PoolInfo) -> None:
         """Call it during `turn`, for a name that `look_up` does not find."""
-        self._info, self._path = info, _folder() / f"{info.name}.json"
+        self._info, self._path = info, run_folder() / f"{info.name}.json"
         self._lock, self._withdrawn = threading.Lock(), threading.Event()
         self._file = self._write()
         threading.Thread(target=self._keep, name="envpool-registry", daemon=True).start()
@@ -73,7 +73,7 @@ class Entry:
 
 def turn() -> contextlib.AbstractContextManager[None]:
     """Keeps other processes from reading or adding entries meanwhile."""
-    return _turn_in(_folder(), _TURN_SECONDS)
+    return _turn_in(run_folder(), _TURN_SECONDS)
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def _turn_in(folder: Path, patience: float) -> Iterator[None]:
 
 def look_up(name: str) -> PoolInfo | None:
     """The live pool of that name. Call it during `turn`."""
-    return _live_at(_folder() / f"{pool_name(name)}.json")
+    return _live_at(run_folder() / f"{pool_name(name)}.json")
 
 
 def _live_at(path: Path) -> PoolInfo | None:
@@ -108,7 +108,7 @@ def left_behind(name: str) -> PoolInfo | None:
     """The pool of that name whose owner was killed. Call it during `turn`."""
     with (
         contextlib.suppress(FileNotFoundError, msgspec.DecodeError),
-        _open(_folder() / f"{pool_name(name)}.json", "rb") as file,
+        _open(run_folder() / f"{pool_name(name)}.json", "rb") as file,
     ):
         return msgspec.json.decode(file.read(), type=PoolInfo) if _try_lock(file) else None
     return None
@@ -116,13 +116,13 @@ def left_behind(name: str) -> PoolInfo | None:
 
 def live_names() -> list[str]:
     """Call it during `turn`."""
-    return sorted(path.stem for path in _folder().glob("*.json") if look_up(path.stem))
+    return sorted(path.stem for path in run_folder().glob("*.json") if look_up(path.stem))
 
 
-def _folder() -> Path:
+def run_folder() -> Path:
     # Not TMPDIR or XDG_RUNTIME_DIR: those differ between a shell, a service and a batch job.
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/envpool-mgr-of-{os.getuid()}")
-    return own_folder(folder, _REMEDY)
+    path = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/envpool-mgr-of-{os.getuid()}")
+    return own_folder(path, _REMEDY)
 
 
 def own_folder(folder: Path, remedy: str, *, is_secret: bool = False) -> Path:

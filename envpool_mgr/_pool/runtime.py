@@ -79,7 +79,10 @@ class Runtime:
             folder=folder,
             endpoints=roster.endpoints if roster else {},
         )
-        self._updater = Updater(loop, self._machine, self.instances, self._dispatch, self._probe)
+        self._updater = Updater(
+            loop, self._machine, self.instances, self._dispatch, self._probe, backend._update_file
+        )
+        self.instances.is_spared = self._updater.delivery.is_spared
         self._held = messages.Held(0, is_held=False, aborts=False)
         self._holders: dict[int, _Holder] = {}
         self._holder_ids = itertools.count(1)
@@ -98,6 +101,7 @@ class Runtime:
         self.finished = threading.Event()
 
     def start(self) -> None:
+        self._updater.start()
         if self._roster is not None:
             for vacant in self._roster.vacant:
                 self._dispatch(events.Ordered(vacant, drained=True, force=False))
@@ -162,6 +166,8 @@ class Runtime:
                 self._dispatch(events.Awaited(Ticket(holder, lease), is_awaited))
             case messages.Broadcast():
                 return self._updater.broadcast(message, lambda reply: self._send(holder, reply))
+            case messages.OfferKey(_, authorization):
+                self.instances.keys.offer(authorization)
             case messages.EndEpisode(_, lease, worked, step_seconds):
                 self._dispatch(events.EpisodeEnded(Ticket(holder, lease), worked, step_seconds))
                 value = self._machine.may_keep(Ticket(holder, lease))
@@ -252,9 +258,12 @@ class Runtime:
         )
 
     def _dispatch(self, event: events.Event) -> None:
+        if isinstance(event, events.Failed) and event.refused:
+            self._updater.delivery.forget(event.slot)
         work = self._machine.handle(event, self._loop.time())
         if isinstance(event, events.Updating):
-            self._held = messages.Held(0, event.is_running or event.is_paused, event.aborts)
+            is_held = event.is_running or event.is_paused
+            self._held = messages.Held(0, is_held, event.aborts, event.is_asleep)
             for holder in self._holders:
                 self._send(holder, self._held)
         if isinstance(event, events.Succeeded):

@@ -1,10 +1,12 @@
-"""The requests that change a replica, and the record that brings a new one up to date."""
+"""The requests that change a replica, and the record that brings any replica up to date."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -13,50 +15,19 @@ from envpool_mgr._backends.endpoint import Endpoint
 # The longest that an update may take, and that a pause excuses silence.
 UPDATE_SECONDS = 3600.0
 MOST_UPDATE_BYTES = 16 * 2**20
-_MOST_ENTRIES, _MOST_UNLOADED, _MOST_RECORD_BYTES = 1000, 64, 64 * 2**20
+_MOST_UPDATES, _MOST_RECORD_BYTES = 1000, 64 * 2**20
+# SGLang releases this with the rest, and trainers that do not use it never ask for it back.
+_NEEDLESS_MEMORY = ("sleep", "cuda_graph")
 
-
-class _Route(NamedTuple):
-    """Of the updates with one `topic` only the latest matters. An `undo` ends another's effect."""
-
-    topic: str
-    undo: bool = False
-
-
-_HOLDS = ("pause", "sleep")
-# The modes of a pause, in vLLM and SGLang, with which no generation is given up.
-_GENTLE_MODES = ("keep", "wait", "in_place", "retract")
-_ROUTES = {
-    "/pause": _Route("pause"),
-    "/resume": _Route("pause", undo=True),
-    "/pause_generation": _Route("pause"),
-    "/continue_generation": _Route("pause", undo=True),
-    "/sleep": _Route("sleep"),
-    "/wake_up": _Route("sleep", undo=True),
-    "/release_memory_occupation": _Route("sleep"),
-    "/resume_memory_occupation": _Route("sleep", undo=True),
-    "/update_weights": _Route("weights"),
-    "/update_weights_from_disk": _Route("weights"),
-    "/load_lora_adapter": _Route("adapter"),
-    "/unload_lora_adapter": _Route("adapter", undo=True),
-    "/flush_cache": _Route("cache", undo=True),
-    "/reset_prefix_cache": _Route("cache", undo=True),
-}
-UPDATE_ROUTES = frozenset(_ROUTES)
-ARGUMENTS = ("mode", "lora_name", "tags")
-# Each names a rank of an NCCL group, or memory of one machine.
-UNCOPYABLE_ROUTES = frozenset(
-    {
-        *("/init_broadcaster", "/init_communicator", "/init_weight_transfer_engine"),
-        *("/init_weights_update_group", "/update_named_param", "/update_weights_from_distributed"),
-        *("/update_weights_from_ipc", "/update_weights_from_tensor"),
-    }
-)
-
-
-def route_of(target: str) -> str:
-    """The path, as `UPDATE_ROUTES` has it."""
-    return target.partition("?")[0].rstrip("/").removeprefix("/v1")
+# set    stays in force until the next one of its topic and parts
+# hold   stops generation until an undo
+# undo   ends a hold, or unloads an adapter
+# flush  empties a cache
+# abort  ends generations, and so cannot wait behind other updates
+# once   is for the replicas that are up, and is not kept
+Effect = Literal["set", "hold", "undo", "flush", "abort", "once"]
+Part = tuple[str, str]
+Key = tuple[str, tuple[str, ...], bool]
 
 
 def target_at(endpoint: Endpoint, target: str) -> str:
@@ -64,94 +35,163 @@ def target_at(endpoint: Endpoint, target: str) -> str:
     return target if f"{target}/".startswith(f"{endpoint.path}/") else endpoint.path + target
 
 
-class Update(msgspec.Struct, frozen=True):
-    """A request for every instance.
+class Update(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A request for every instance. The file of updates stores these fields.
+
+    The sender works out what it means, so that the pool's own thread never parses what a client
+    has written.
 
     Attributes:
+        headers: None if it comes from the file, which keeps no header since one may hold a key.
         is_verbatim: An endpoint's path is not put before `target`.
-        arguments: The `ARGUMENTS`, from its query or its body. The sender reads them, so that the
-            pool's own thread never parses what a client has written.
+        parts: Which adapter or which memory it is about. With none, it replaces its whole topic.
+        undone_by: The path that unloads it, or ends its hold.
+        aborts: It may end the generations that are under way.
+        answer_within: If no instance has answered by then, or none is up, the pool answers.
+        not_yet: The statuses of a refusal that will pass.
     """
 
     method: str
     target: str
-    headers: list[tuple[str, str]]
-    body: bytes | None
-    is_verbatim: bool
-    timeout: float
-    arguments: dict[str, str]
+    topic: str
+    effect: Effect
+    parts: tuple[str, ...] = ()
+    body: bytes | None = None
+    content_type: str | None = None
+    headers: list[tuple[str, str]] | None = None
+    is_verbatim: bool = False
+    timeout: float = UPDATE_SECONDS
+    undone_by: str | None = None
+    aborts: bool = False
+    answer_within: float | None = None
+    not_yet: tuple[int, ...] = ()
 
     @property
-    def route(self) -> _Route:
-        route = route_of(self.target)
-        return _ROUTES.get(route) or _Route(route)
+    def key(self) -> Key:
+        return self.topic, self.parts, self.effect == "undo"
 
     @property
-    def holds(self) -> bool:
-        """Whether it stops the instances from generating."""
-        return self.route.topic in _HOLDS and not self.route.undo
+    def named_parts(self) -> list[Part]:
+        return [(self.topic, part) for part in self.parts]
 
-    @property
-    def aborts(self) -> bool:
-        """Whether it may end the generations that are under way."""
-        return self.holds and self.arguments["mode"] not in _GENTLE_MODES
-
-    @property
-    def releases(self) -> bool:
-        return self.route.topic in _HOLDS and self.route.undo
-
-    def part(self) -> str:
-        """Which adapter it is about, or which memory it wakes."""
-        if self.route.topic == "adapter":
-            return self.arguments["lora_name"]
-        return self.arguments["tags"] if self.releases else ""
-
-    def unloading(self) -> Update:
-        """What makes room for this one, if it loads an adapter."""
-        target = self.target.replace("/load_lora_adapter", "/unload_lora_adapter")
-        body = json.dumps({"lora_name": self.part()}).encode()
-        return msgspec.structs.replace(self, target=target, body=body)
+    def undoing(self, parts: Collection[str]) -> Update:
+        """The request that ends these parts of it."""
+        assert self.undone_by is not None
+        target, body = self.undone_by, dict[str, object]()
+        if self.topic == "adapter":
+            body = {"lora_name": self.parts[0]}
+        elif self.topic == "sleep":  # vLLM reads the query, and SGLang the body
+            body = {"tags": list(parts)}
+            target += f"?{urlencode(body, doseq=True)}"
+        return Update(
+            *("POST", target, self.topic, "undo", tuple(parts), json.dumps(body).encode()),
+            content_type="application/json",
+            headers=self.headers and [h for h in self.headers if h[0].lower() != "content-type"],
+            is_verbatim=self.is_verbatim,
+        )
 
     def __str__(self) -> str:
         return f"{self.method} {self.target.partition('?')[0][:200]}"
 
 
-class Entry(NamedTuple):
-    number: int
-    update: Update
-    # How long the slowest instance took over it.
-    seconds: float
+@dataclass
+class Replica:
+    """What one server process has been sent.
+
+    Attributes:
+        has: Each adapter, pause and released memory that it may have, with the update that did so.
+            Only these are ever undone: to resume memory that was never released ends SGLang 0.5.
+        applied: The updates that it is known to have carried out.
+    """
+
+    has: dict[Part, Update] = field(default_factory=dict)
+    applied: dict[Key, Update] = field(default_factory=dict)
+
+    def parts_of(self, topic: str) -> list[str]:
+        return [part for its_topic, part in list(self.has) if its_topic == topic]
+
+    @property
+    def is_asleep(self) -> bool:
+        return _is_asleep(list(self.has))
 
 
 class Record:
     """The updates that still matter, in their order.
 
-    Undoing ones stay too, since an attached server may come back without having been restarted.
+    A sleep stays, with the undos that have ended parts of it, until all of it has ended.
     """
 
-    def __init__(self) -> None:
-        self.latest = 0
-        self._entries: dict[tuple[str, str], Entry] = {}
+    def __init__(self, latest: int = 0, updates: Collection[Update] = ()) -> None:
+        self.latest, self._updates = latest, list(updates)
 
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(list(self._entries.values()))
+    def __iter__(self) -> Iterator[Update]:
+        return iter(self._updates)
+
+    @property
+    def is_asleep(self) -> bool:
+        return _is_asleep(self._in_force())
+
+    @property
+    def holds(self) -> list[Update]:
+        """What keeps the replicas from generating."""
+        is_asleep = self.is_asleep
+        return [u for u in self if u.effect == "hold" and (u.topic != "sleep" or is_asleep)]
 
     def has_room_for(self, update: Update) -> bool:
-        own = update.route.topic, update.part()
-        others = [entry.update for key, entry in self._entries.items() if key != own]
+        others = [other for other in self if other.key != update.key]
         size = sum(len(each.body or b"") for each in (*others, update))
-        is_small = len(others) < _MOST_ENTRIES + _MOST_UNLOADED and size <= _MOST_RECORD_BYTES
-        return is_small or update.route.topic in _HOLDS or update.route.undo
+        is_small = len(others) < _MOST_UPDATES and size <= _MOST_RECORD_BYTES
+        return is_small or update.topic in ("pause", "sleep") or self._undoes_any(update)
 
-    def add(self, update: Update, seconds: float) -> None:
+    def add(self, update: Update) -> None:
         self.latest += 1
-        topic, part = key = update.route.topic, update.part()
-        outdated = [key, (topic, "")] if topic in _HOLDS else [key]
-        if topic in _HOLDS and not part:
-            outdated = [other for other in self._entries if other[0] == topic]
-        if topic == "adapter":
-            unloaded = [k for k, e in self._entries.items() if e.update.route == (topic, True)]
-            outdated += unloaded[: -_MOST_UNLOADED + 1]
-        for other in outdated:
-            self._entries.pop(other, None)
-        self._entries[key] = Entry(self.latest, update, seconds)
+        if update.topic in ("pause", "sleep"):
+            rest = {part for topic, part in self._in_force() if topic == update.topic}
+            rest -= set(update.parts)
+            outdated = [u for u in self if u.topic == update.topic and not rest]
+            is_kept = update.effect == "hold" or (bool(rest) and self._undoes_any(update))
+        else:
+            same = (u for u in self if u.topic == update.topic)
+            outdated = [u for u in same if update.parts in ((), u.parts)]
+            # An adapter that we never loaded has come with the server's own command line.
+            is_kept = not self._undoes_any(update)
+        self._updates = [u for u in self if u not in outdated and u.key != update.key]
+        self._updates += [update] * is_kept
+
+    def lacking(self, replica: Replica) -> list[Update] | None:
+        """What to send it, in order. None if that must wait for the end of a sleep."""
+        missed = [u for u in self if replica.applied.get(u.key) is not u]
+        in_force, wake = self._in_force(), []
+        its_sleep = next((u for u in self if u.topic == "sleep"), None)
+        if (released := replica.parts_of("sleep")) and (its_sleep is None or its_sleep in missed):
+            if self.is_asleep:  # the trainer has its memory
+                return None
+            wake = [replica.has["sleep", released[0]].undoing(released)]
+        undo = {
+            topic: [
+                replica.has[topic, part].undoing([part])
+                for part in replica.parts_of(topic)
+                if (topic, part) not in in_force
+            ]
+            for topic in ("adapter", "pause")
+        }
+        # Paused generations go on with the new weights, and a cache is busy until they have ended.
+        states = [u for u in missed if u.effect != "flush"]
+        flushes = [u for u in missed if u.effect == "flush"]
+        return [*wake, *undo["adapter"], *states, *undo["pause"], *flushes]
+
+    def _in_force(self) -> set[Part]:
+        parts = set[Part]()
+        for update in self:
+            if update.effect == "undo":
+                parts.difference_update(update.named_parts)
+            elif update.undone_by:
+                parts.update(update.named_parts)
+        return parts
+
+    def _undoes_any(self, update: Update) -> bool:
+        return update.effect == "undo" and not self._in_force().isdisjoint(update.named_parts)
+
+
+def _is_asleep(parts: Collection[Part]) -> bool:
+    return any(part[0] == "sleep" and part != _NEEDLESS_MEMORY for part in parts)

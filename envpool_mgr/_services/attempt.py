@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import email.utils
 import functools
@@ -21,6 +22,7 @@ from envpool_mgr._errors import ConfigError
 from envpool_mgr._loop_thread import on_loop
 from envpool_mgr._pool import client
 from envpool_mgr._pool.updates import target_at
+from envpool_mgr._services import routes
 from envpool_mgr._services.aborts import STREAM_TYPES, StreamWatch, abort_in
 from envpool_mgr._services.alarms import Alarms
 from envpool_mgr._services.calls import Call, Missed, Reply, ReplyRule, Wrong
@@ -73,6 +75,8 @@ class Attempt:
         times.under_way[self] = self.began
         try:
             with self.deadline:
+                while claim.holds.is_asleep and routes.needs_the_model(self._call):
+                    await asyncio.sleep(0.05)  # work would end a server that has no memory
                 response = await self._request()
                 if response.status == 401 and self._note_challenge():
                     self.close()

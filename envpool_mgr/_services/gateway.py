@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 import socket
 import struct
 from collections.abc import Mapping, Sequence
@@ -20,13 +21,13 @@ from envpool_mgr._forks import private
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._options import count
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._services import routes
 from envpool_mgr._services.broadcasts import CannotBroadcast, route_pattern
-from envpool_mgr._services.calls import Call
+from envpool_mgr._services.calls import Call, Reply
+from envpool_mgr._services.model_servers import ModelServers
 from envpool_mgr._services.room import FREE_BYTES, Room, Share
 from envpool_mgr._services.service_pool import ServicePool, StreamedReply
 
-_GENERATING = ("*/completions", "*/generate", "*/generate_stream", "*/responses")
-_SAFE_TO_REPEAT = (*_GENERATING, "*/embed", "*/embeddings")
 _HOP_BY_HOP = frozenset(
     {
         *("connection", "content-length", "expect", "host", "keep-alive", "proxy-authenticate"),
@@ -80,7 +81,7 @@ class Gateway:
         host: Beyond loopback it needs a `token`.
         token: What clients must send as their API key. By default, `ENVPOOL_MGR_TOKEN`.
         idempotent: Further routes that are safe to repeat, with `*` as a wildcard. GET, HEAD and
-            the completion, response, generation and embedding routes always are.
+            the routes on which model servers generate or compute always are.
         pin_header: Requests with the same value go to the same instance while it lives.
         max_body_bytes: A larger request gets 413.
         max_held_bytes: The most that it holds of requests and of replies, half for each.
@@ -106,13 +107,10 @@ class Gateway:
         timeout: float = 600.0,
         **options: Any,
     ) -> None:
-        route_pattern("idempotent", idempotent)
         self._address = (host, count("port", port, least=0, most=65535))
         self._token = required_token(host, token)
-        self._safe_routes = route_pattern("idempotent", [*_SAFE_TO_REPEAT, *idempotent])
-        self._inspected_routes = route_pattern(
-            "", ["*"] if options.get("fault_on") else _GENERATING
-        )
+        self._safe_routes = route_pattern("idempotent", idempotent)
+        self._reads_every_reply = bool(options.get("fault_on"))
         self._may_stream = not whole_streams
         self._half_of_room = count("max_held_bytes", max_held_bytes) // 2
         self._pin_header = pin_header
@@ -129,6 +127,7 @@ class Gateway:
             sock = private(socket.create_server(self._address, family=family))
         except OSError as error:
             raise ConfigError(f"Cannot listen on {host}, port {port}: {error}.") from None
+        self._models = ModelServers(self._services, self._token)
         server = web.Server(
             self._handle,
             handler_cancellation=True,  # a client that leaves cancels its request upstream
@@ -145,6 +144,7 @@ class Gateway:
     async def __aexit__(self, *exc_info: object) -> None:
         try:
             await self._runner.cleanup()
+            await self._models.close()
         finally:
             await self._services.close()
 
@@ -177,25 +177,37 @@ class Gateway:
                     )
                     return _error(413, "invalid_request_error", "request_too_large", message)
                 call = self._call(request, target, body)
+                if (own := await self._place(call, request.path)) is not None:
+                    return web.Response(status=own.status, headers=own.headers, body=own.body)
                 async with self._services._reply_to(call, self._may_stream, answered) as reply:
                     return await _relay(request, reply, self._timeout, (asked, answered))
         except (PoolUnavailable, InstanceLost, ConfigError, PoisonInput) as error:
             # Further lines name our processes and quote the servers' logs.
-            return _error(*_ERRORS[type(error)], str(error).partition("\n")[0])
+            message = str(error).partition("\n")[0]
+            if not isinstance(error, CannotBroadcast):
+                return _error(*_ERRORS[type(error)], message)
+            logger.error("Refused: %s", message)  # some trainers swallow the reply
+            self._models.note_refusal(target)
+            refusal = _error(*_ERRORS[CannotBroadcast], message)
+            # Clients put this text into their exceptions, and leave the body out.
+            refusal.set_status(400, re.sub(r"[^ -~]", "?", message)[:500])
+            return refusal
 
     def _call(self, request: web.BaseRequest, target: str, body: bytes) -> Call:
-        route, headers = request.path.rstrip("/"), _end_to_end(request.headers)
-        is_safe = request.method == "POST" and self._safe_routes.match(route) is not None
-        if self._inspected_routes.match(route):
+        headers = _end_to_end(request.headers)
+        pin = request.headers.get(self._pin_header)
+        call = Call(request.method, target, data=body or None, headers=headers, pin=pin)
+        if self._reads_every_reply or routes.generates(call):
             headers.popall("Accept-Encoding", None)  # or an abort could hide in a packed reply
-        return Call(
-            request.method,
-            target,
-            data=body or None,
-            headers=headers,
-            idempotent=is_safe or request.method in ("GET", "HEAD"),
-            pin=request.headers.get(self._pin_header),
-        )
+        return call
+
+    async def _place(self, call: Call, path: str) -> Reply | None:
+        """Decides whether the call may be repeated. Returns a reply if the gateway has its own."""
+        self._models.learn_key(call)
+        is_named = self._safe_routes.match(path.rstrip("/")) is not None
+        is_safe = await self._models.is_safe_to_repeat(call, is_named=is_named)
+        call.idempotent = is_safe or call.method in ("GET", "HEAD")
+        return await self._models.own_reply(call)
 
     async def _read(self, request: web.BaseRequest, share: Share) -> bytes | None:
         body = bytearray()

@@ -115,8 +115,21 @@ def test_an_update_of_twelve_minutes_is_no_fault():
     assert restarts(bench) == [(0, "unresponsive"), (1, "unresponsive")]
 
 
+def test_one_that_has_missed_an_update_is_out_until_it_has_caught_up_and_runs_on():
+    bench = Bench()
+    bench.fails = failing(commands.CatchUp, result=None)
+    bench.send(events.Updated(bench.slots[0].instance, 1))
+    bench.send(events.Updating(1, is_running=False, is_paused=False))
+    bench.wait(12 * 60)
+    assert [slot.state for slot in bench.slots] == ["ready", "suspect"]
+    bench.send(events.Updated(bench.slots[1].instance, 1))
+    bench.send(events.Succeeded(1, bench.slots[1].pending.number))
+    assert (bench.slots[1].state, restarts(bench)) == ("ready", [])
+
+
 def test_a_newcomer_is_prepared_and_caught_up_before_its_whole_probe():
     bench = Bench(size=1, prepares=True)
+    bench.send(events.Updated(bench.slots[0].instance, 3))
     bench.send(events.Updating(3, is_running=False, is_paused=False))
     bench.fails = failing(commands.CatchUp, result=None)
     bench.log.clear()

@@ -76,7 +76,7 @@ def test_no_completion_comes_from_old_weights_also_after_a_kill(replicas, tmp_pa
         assert weights()[0] == {2}
         fresh = until_replaced(pool).pid
         assert weights() == ({2}, set(pids(pool)))
-    assert updates_of(tmp_path, fresh) == ["update_weights", "resume"]
+    assert updates_of(tmp_path, fresh) == ["update_weights"]
     assert [slot.update for slot in pool.status().slots] == [pool.status().update] * 3 == [6] * 3
     metric = scrape(pool.serve_metrics())
     assert (metric("updates_total"), metric("simulator_update", slot="0")) == (6, 6)
@@ -249,12 +249,12 @@ def test_the_record_stays_small_over_thousands_of_updates():
         ):
             update = broadcasts.update_for(Call("POST", path, json=body))
             assert record.has_room_for(update)
-            record.add(update, 0)
-    kept = [entry.update for entry in record]
-    assert len(kept) < 70
-    assert [(u.target, u.body) for u in kept if not u.route.undo] == [
+            record.add(update)
+    assert [(update.target, update.body) for update in record] == [
+        ("/v1/unload_lora_adapter", b'{"lora_name": 0}'),  # which we had not loaded
         ("/update_weights", b'{"weight_dir": 4999}'),
         ("/load_lora_adapter", b'{"lora_name": 5000}'),
+        ("/flush_cache", b"{}"),
     ]
 
 
