@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import copy
 import functools
-import json
 import os
 import weakref
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar
 import gymnasium as gym
 import numpy as np
 
-from envpool_mgr._env.bring_up import Differs
 from envpool_mgr._env.calls import Calls, run_all
 from envpool_mgr._env.copies import Copies
 from envpool_mgr._env.driver import inherited
@@ -26,13 +24,14 @@ from envpool_mgr._env.inner_object import InnerObject
 from envpool_mgr._env.launcher import Launcher
 from envpool_mgr._env.messages import Found
 from envpool_mgr._env.outside import adapt_what_is_imported
-from envpool_mgr._env.progress import Progress, as_stored, from_stored
+from envpool_mgr._env.progress import Progress, as_stored
 from envpool_mgr._env.requests import Requests
+from envpool_mgr._env.restoring import advice_to_carry, bring_to, check_can_be_saved, progress_for
 from envpool_mgr._env.setup import Call
 from envpool_mgr._env.spec.plan import EnvOptions, EnvPlan
 from envpool_mgr._env.spec.recipe import Description, Factory
 from envpool_mgr._env.standbys import Standbys
-from envpool_mgr._errors import ConfigError, EnvPoolError, InstanceLost
+from envpool_mgr._errors import ConfigError, InstanceLost
 from envpool_mgr._forks import after_fork
 from envpool_mgr._pickling import loads, pickled
 from envpool_mgr._waiting import Work
@@ -48,7 +47,6 @@ T = TypeVar("T")
 _DESCRIBED = Description._fields[:5]
 _OWN_METHODS = ("close", "render", "reset", "serve_metrics", "step", "take_charge_of_faults")
 _OWN_ATTRIBUTES = {*_DESCRIBED, *_OWN_METHODS, "_lost_periods", "last_fault", "unwrapped"}
-_AT_REST = ("ready", "offered", "ending", "gone")
 
 
 class ResilientEnv(gym.Env[Any, Any]):
@@ -364,22 +362,13 @@ class ResilientEnv(gym.Env[Any, Any]):
 
     def _save(self) -> bytes:
         """It asks the env nothing, so it works in an outage too."""
-        guard, plan = self._guard, self._plan
-        _require_resume(plan)
-        env, recording = guard.envs.env, guard.progress().recording
-        if recording is not None and recording.gap:
-            raise EnvPoolError(f"This episode cannot be saved, since {recording.gap}.")
-        if (env and env.state not in _AT_REST) or (recording and recording.is_in_step):
-            raise EnvPoolError(
-                "An env cannot be saved in the middle of a call. A signal's handler should only "
-                "set a flag, for your loop to save between two steps."
-            )
+        check_can_be_saved(guard := self._guard)
         if self._copies.are_out:
             self._run(self._copies.send_edits(of_all=True))
-        uncarried = env.worker.news.get("uncarried", []) if env else []
+        uncarried = env.worker.news.get("uncarried", []) if (env := guard.envs.env) else []
         if uncarried and not self._was_warned:
             self._was_warned = True
-            self._reporter.warn(f"is saved without {_advice_to_carry(plan, uncarried)}")
+            self._reporter.warn(f"is saved without {advice_to_carry(self._plan, uncarried)}")
         stored = as_stored(guard.progress()) | {
             "uncarried": uncarried,
             "generator": self._copies.generator.bit_generator.state,
@@ -388,28 +377,14 @@ class ResilientEnv(gym.Env[Any, Any]):
         return pickled("An action, an option or a setting", stored)
 
     async def _restore(self, progress: Progress, stored: dict[str, Any]) -> Step:
-        """Returns the last observation and info, in the form of a step."""
-        guard, generator = self._guard, self._copies.generator
-        guard.go_on_from(progress)
-        self._copies, self._frame = Copies(guard, self._requests), None
+        generator = self._copies.generator
+        self._copies, self._frame = Copies(self._guard, self._requests), None
         self._copies.generator, generator.bit_generator.state = generator, stored["generator"]
         self._np_random_seed = stored["seed"]
-        if progress.recording is None:
-            observation, info = copy.deepcopy(progress.cut[1:3]) if progress.cut else (None, {})
-            return observation, 0.0, False, False, info
-        try:
-            worker = (await guard.replay(progress.recording)).worker
-        except Differs as differs:
-            advice = "Build it as the saved one was built, and seed all of its chance in reset"
-            if stored["uncarried"]:
-                advice = f"It was saved without {_advice_to_carry(self._plan, stored['uncarried'])}"
-            raise EnvPoolError(
-                f"An env of {self._plan.name!r} cannot be brought to the saved state: its replay "
-                f"differs at {differs.where}, in {differs.part}. {advice}."
-            ) from None
-        if self._met is None:
+        step = await bring_to(self._guard, progress, stored["uncarried"])
+        if self._met is None and progress.recording is not None:
             self._catch_up()
-        return worker.last_observation(), 0.0, False, False, worker.last_info()
+        return step
 
     def _catch_up(self) -> None:
         """If the spaces were known without an env, the first one may have news."""
@@ -444,16 +419,8 @@ OWN_FIELDS = {*ResilientEnv.__annotations__, *_DESCRIBED, *_OWN_METHODS}
 
 def restore_all(envs: Sequence[ResilientEnv], stored: Sequence[dict[str, Any]]) -> list[Step]:
     """Side by side. If one fails, each is left with its earlier settings and no episode."""
-    wanted = []
-    for env, each in zip(envs, stored, strict=True):
-        _require_resume(env._plan)
-        wanted.append(progress := from_stored(each, env._plan.digester))
-        if (progress.tickets is None) != (env._guard.standbys is None):
-            raise ConfigError(
-                "standby decides the seeds to come, so the saved env and this one must both have "
-                "it, or neither."
-            )
     guards = [env._guard for env in envs]
+    wanted = list(map(progress_for, guards, stored))
     earlier = [guard.progress()._replace(steps=0, recording=None, cut=None) for guard in guards]
     try:
         return run_all(guards, map(ResilientEnv._restore, envs, wanted, stored))
@@ -467,7 +434,7 @@ def copy_all(envs: Sequence[ResilientEnv], memo: dict[int, Any]) -> list[Resilie
     """As `deepcopy`, side by side. Envs that share their standbys have copies that do."""
     stored, pool = [loads(env._save()) for env in envs], envs[0]._plan.pool
     needed = 2 * sum(each["recording"] is not None for each in stored)
-    if pool is not None and (room := pool.size * pool.capacity) < needed:
+    if pool is not None and (room := pool.max_size * pool.capacity) < needed:
         raise ConfigError(
             f"A copy needs an instance of its own, but pool {pool.name!r} has room for {room} "
             f"envs, not {needed}. Give it more slots, or go back and forth with save and restore."
@@ -484,19 +451,6 @@ def copy_all(envs: Sequence[ResilientEnv], memo: dict[int, Any]) -> list[Resilie
         vars(twin).update({name: copy.deepcopy(vars(env)[name], memo) for name in names})
     restore_all(twins, stored)
     return twins
-
-
-def _require_resume(plan: EnvPlan) -> None:
-    if not plan.resume:
-        raise ConfigError(
-            "An env is saved, restored and copied by a replay of its episode. Pass resume=True to "
-            "its wrapper."
-        )
-
-
-def _advice_to_carry(plan: EnvPlan, uncarried: list[str]) -> str:
-    names = json.dumps([*plan.carry, *uncarried], ensure_ascii=False)
-    return f"{', '.join(uncarried)}, which it changes by itself. To keep them, pass carry={names}"
 
 
 class _Unwrapped(ResilientEnv):

@@ -244,7 +244,7 @@ class Guard:
         env.has_had(setup.changes)
         env.episode_began(self._seeds.rng)
         self._reporter.forgot([], setup.incomplete)
-        self.running = env
+        self.running, self._stalls.is_broken = env, False
         self._host.keep_warm()
         return env
 

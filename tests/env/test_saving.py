@@ -5,7 +5,9 @@ import itertools
 import os
 import pickle
 import signal
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -304,9 +306,35 @@ def test_a_wrapper_keeps_its_file_and_the_objects_that_the_script_holds():
         now = second.rewards, second.file, second.action_space
         assert list(map(id, held)) == list(map(id, now))
         assert second.rewards == first.rewards
-        first.tasks = (number for number in itertools.count())
-        with pytest.raises(ConfigError, match=r"Counting\.tasks cannot be pickled"):
-            save(first)
+        locked = SimpleNamespace(level=3, lock=threading.Lock())
+        for first.tasks in ((number for number in itertools.count()), locked):
+            with pytest.raises(ConfigError, match=r"Counting\.tasks cannot be pickled"):
+                save(first)
+
+
+class Curriculum:
+    def __init__(self):
+        self.resets = 0
+
+
+class Tasks(gym.Wrapper):
+    TASKS = ({"start": 1.0}, {"start": 2.0})
+
+    def __init__(self, env, curriculum):
+        super().__init__(env)
+        self.curriculum, self.task = curriculum, self.TASKS[0]
+
+    def reset(self, *, seed=None, options=None):
+        self.curriculum.resets += 1
+        self.task = self.TASKS[self.curriculum.resets % 2]
+        return self.env.reset(seed=seed, options=self.task)
+
+
+def test_what_a_wrapper_was_given_is_filled_and_what_it_has_picked_is_not_written_over():
+    begin(first := Tasks(guarded(), Curriculum()), 2)
+    restore(second := Tasks(guarded(), curriculum := Curriculum()), stored(first))
+    assert (curriculum.resets, second.task) == (1, {"start": 2.0})
+    assert Tasks.TASKS[0] == {"start": 1.0}
 
 
 def vector(mode, **options):

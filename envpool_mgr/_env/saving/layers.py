@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import io
 import socket
 import threading
 from typing import Any
 
-import numpy as np
-
 from envpool_mgr._env.env import OWN_FIELDS, ResilientEnv
+from envpool_mgr._env.saving.filling import fill_attributes, is_code
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._pickling import dumps, loads
 
@@ -22,8 +19,8 @@ _NO_STATE = {"metadata", "render_mode", "spec", "closed", "copy", "env_fns", "cl
 _NO_STATE |= {*_LINKS, "_metadata", "_cached_spec", "_saved_kwargs"}
 _MUST_MATCH = ("observation_space", "action_space", "autoreset_mode")
 # These belong to a process, so each wrapper keeps its own.
-_RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()))
-_RESOURCES += (type(threading.RLock()), ResilientEnv)
+_RESOURCES = (io.IOBase, socket.socket, threading.Thread, ResilientEnv)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def is_ours(layer: Any) -> bool:
@@ -70,7 +67,7 @@ def attributes_of(layer: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(layer).items()
-        if not (name in skipped or name in _NO_STATE or _is_code(value))
+        if not (name in skipped or name in _NO_STATE or is_code(value))
     }
 
 
@@ -80,7 +77,7 @@ def state_of(layer: Any, layers: list[Any]) -> dict[str, Any]:
         try:
             dumps(value, known=layers)
         except Exception as error:
-            if not (_holds_resource(value) or _is_left_out(layer, name)):
+            if not (_is_resource(value) or _is_left_out(layer, name)):
                 raise ConfigError(
                     f"{type(layer).__name__}.{name} cannot be pickled, so it cannot be saved: "
                     f"{describe_error(error)}. Put the wrapper inside the factory, or if that is "
@@ -110,47 +107,12 @@ def check_alike(layers: list[Any], saved: list[dict[str, Any]]) -> list[dict[str
 def put_state(layer: Any, state: dict[str, Any]) -> None:
     for name in attributes_of(layer).keys() - state.keys():
         del vars(layer)[name]
-    done: dict[int, Any] = {}
-    vars(layer).update({k: _filled(vars(layer).get(k), v, done) for k, v in state.items()})
+    fill_attributes(layer, state, {})
 
 
-def _filled(old: Any, new: Any, done: dict[int, Any]) -> Any:
-    """`old` with the content of `new` where that can be, since the script may hold it too."""
-    kind: Any = type(old)
-    if _is_code(old) and _is_code(new):
-        return old
-    if old is new or kind is not type(new) or id(old) in done or id(new) in done:
-        return done[id(new)][0] if id(new) in done else new
-    done[id(new)] = done[id(old)] = old, new  # which keeps both alive, and so their ids apart
-    if kind is np.random.Generator and type(old.bit_generator) is type(new.bit_generator):
-        old.bit_generator.state = new.bit_generator.state
-    elif hasattr(kind, "copy_") and old.shape == new.shape:  # an optimizer may hold a tensor
-        old.data.copy_(new)
-    elif kind is list:
-        pairs = zip(old, new, strict=False)
-        old[:] = [_filled(*pair, done) for pair in pairs] + new[len(old) :]
-    elif isinstance(old, dict) or _is_plain_object(old):
-        ours, theirs = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
-        items = {key: _filled(ours.get(key), value, done) for key, value in theirs.items()}
-        ours.clear()
-        ours.update(items)
-    else:
-        del done[id(old)], done[id(new)]
-        return new
-    return old
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Whether all of its state is in its `__dict__`."""
-    kind: Any = type(value)
-    is_default = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    is_native = kind.__new__ is not object.__new__
-    return hasattr(value, "__dict__") and is_default and not (has_slots or is_native)
-
-
-def _is_code(value: Any) -> bool:
-    return inspect.isroutine(value) or isinstance(value, functools.partial)
+def _is_resource(value: Any) -> bool:
+    """A lock says nothing about what else its holder has, but a file's holder is its writer."""
+    return isinstance(value, _LOCKS) or (not isinstance(value, dict) and _holds_resource(value))
 
 
 def _holds_resource(value: Any, depth: int = 4) -> bool:
