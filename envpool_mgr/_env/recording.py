@@ -66,6 +66,7 @@ class Recording:
         """`carried` is as the reset has found it."""
         if self.digester is not None:
             self.setup, self.first = self.setup._replace(carried=carried), self.digester.of(reset)
+            self.due_at = 0
 
     def fill(self, entries: list[Any], digests: list[Digest], snapshot: Snapshot | None) -> None:
         """With what another has given `to_replay`. The first digest is that of the reset."""
