@@ -20,6 +20,8 @@ SKYRL := $(VENV)/skyrl
 TIANSHOU := $(VENV)/tianshou
 # Debian has none. Without micromamba to get it, its test skips.
 APPTAINER := $(VENV)/apptainer
+# A real model server. Without micromamba, its test skips.
+LLAMA := $(VENV)/llama.cpp
 # The peers of the benchmarks.
 PUFFER := $(VENV)/puffer
 ROUTER := $(VENV)/router/bin/vllm-router
@@ -53,6 +55,7 @@ test:
 test-long: $(VENV)/.dev $(TIANSHOU)
 	tests/install-system-packages long
 	-test -d $(APPTAINER) || micromamba create -y -q -p $(abspath $(APPTAINER)) -c conda-forge apptainer
+	-test -d $(LLAMA) || micromamba create -y -q -p $(abspath $(LLAMA)) -c conda-forge 'llama.cpp=*=cpu*'
 	$(BIN)/python $(PYTEST) -m long
 
 system-packages:

@@ -133,6 +133,8 @@ class Delivery:
                     replica.has.pop(part, None)
                 replica.applied = {u.key: u for u in self.record if replica.applied.get(u.key) is u}
                 replica.applied[update.key] = update
+                if (update.topic, update.effect) == ("sleep", "undo"):
+                    await self.save()
             return result
 
     async def _outwait_probes(self, slot: int) -> None:

@@ -15,6 +15,7 @@ import aiohttp
 from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._backends.keys import MOST_KEYS
 from envpool_mgr._clock import now
+from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._loop_thread import on_loop
 from envpool_mgr._pool import client
 from envpool_mgr._services import routes
@@ -25,7 +26,7 @@ from envpool_mgr._services.service_pool import ServicePool
 # vLLM and llama.cpp read their keys from these.
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
 # prime-rl waits 5 s for the metrics.
-_ASK_SECONDS = 3.0
+_ASK_SECONDS, _ASK_AGAIN_SECONDS = 3.0, 30.0
 _MOST_BYTES = 16 * 2**20
 _NCCL_SECONDS = 60.0
 _ENGINE_METRIC = re.compile(r"^(vllm|sglang|llamacpp)[:_]", re.MULTILINE)
@@ -45,12 +46,16 @@ class ModelServers:
         self._are_tools = False
         # A server that takes one client at a time gets no question from us without a reason.
         self._may_ask = self._info.capacity > 1
-        self._keys, self._refused_keys = deque[str](maxlen=MOST_KEYS), deque[str](maxlen=MOST_KEYS)
+        self._asking: asyncio.Future[None] | None = None
+        self._ask_again_at = 0.0
+        self._keys = deque[str](maxlen=MOST_KEYS)
         self._nccl_refused_at = -math.inf
         for key in filter(None, [token, *map(os.environ.get, _KEY_VARIABLES)]):
             self._offer(f"Bearer {key.strip()}")
 
     async def close(self) -> None:
+        if self._asking is not None:
+            self._asking.cancel()
         await self._session.close()
 
     def learn_key(self, call: Call) -> None:
@@ -93,7 +98,7 @@ class ModelServers:
         name = routes.name_of(call.target) if call.method == "GET" else None
         if name in ("health", "health_generate") and client.holds(self._info).is_asleep:
             return Reply(200, {}, b"", -1)  # SGLang would generate, without the memory for it
-        if name == "metrics" and not self._are_tools:
+        if name == "metrics" and self._may_ask and not self._are_tools:
             replies = await self._ask_each(call.target, _key_of(call))
             pages = {reply.slot: reply.text() for reply in replies if reply.status == 200}
             if any(map(_ENGINE_METRIC.search, pages.values())):
@@ -104,26 +109,29 @@ class ModelServers:
     def _offer(self, key: str) -> None:
         if key not in self._keys and key.isascii() and key.isprintable():
             self._keys.append(key)
+            self._ask_again_at = 0.0
             client.offer_key(self._info, key)
 
     async def _are_models(self, call: Call) -> bool:
-        key = _key_of(call)
-        is_known = self._broadcasts.has_model_servers or self._are_tools
-        if self._may_ask and not is_known and key not in self._refused_keys:
+        if self._may_ask and not self._broadcasts.has_model_servers and not self._are_tools:
             if not await self._endpoints():
                 async with self._services.lease():  # it waits out the outage
                     pass
+            if self._asking is None or (self._asking.done() and now() > self._ask_again_at):
+                self._ask_again_at = now() + _ASK_AGAIN_SECONDS
+                self._asking = asyncio.ensure_future(self._ask_for_models(_key_of(call)))
+            await asyncio.wait([self._asking])
+        return self._broadcasts.has_model_servers
+
+    async def _ask_for_models(self, key: str) -> None:
+        with contextlib.suppress(PoolUnavailable):
             for tried in dict.fromkeys([key, *self._keys]):  # vLLM guards only what is under /v1
                 replies = await self._ask_each("/v1/models", tried)
-                if not (statuses := {reply.status for reply in replies}) & {401, 403}:
-                    break
-            if any(map(_lists_models, replies)):
-                self._broadcasts.has_model_servers = True
-            elif statuses & {401, 403}:
-                self._refused_keys.append(key)
-            else:
-                self._are_tools = bool(statuses - {429, 502, 503, 504})
-        return self._broadcasts.has_model_servers
+                statuses = {reply.status for reply in replies} - {429, 502, 503, 504}
+                if not statuses & {401, 403}:
+                    self._broadcasts.has_model_servers = any(map(_lists_models, replies))
+                    self._are_tools = bool(statuses) and not self._broadcasts.has_model_servers
+                    return
 
     async def _endpoints(self) -> dict[int, Endpoint]:
         status = await on_loop(client.status(self._info, False))
