@@ -8,6 +8,7 @@ import contextlib
 import functools
 import logging
 import statistics
+import subprocess
 import sys
 import time
 
@@ -45,6 +46,27 @@ def race(name, ours, theirs, args, target=None):
 
 def judge(is_met):
     return "met" if is_met else "MISSED"
+
+
+def puffer(stack, python, *arguments):
+    """A function that runs PufferLib for so many seconds, and gives its steps a second."""
+    argv, pipe = [python, "-m", "benchmarks.puffer", *map(str, arguments)], subprocess.PIPE
+    process = stack.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True))
+
+    def each(action):
+        for worker in psutil.Process(process.pid).children():
+            action(worker)
+
+    def run(seconds):
+        each(psutil.Process.resume)
+        print(seconds, file=process.stdin, flush=True)
+        rate = float(process.stdout.readline())
+        each(psutil.Process.suspend)  # they spin, which would slow the other contenders
+        return rate
+
+    stack.callback(each, psutil.Process.resume)
+    run(0.01)  # so that no other contender runs beside its start
+    return run
 
 
 def vector(args):

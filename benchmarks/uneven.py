@@ -11,7 +11,6 @@ import logging
 import os
 import signal
 import statistics
-import subprocess
 import tempfile
 import threading
 import time
@@ -19,11 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 from gymnasium.vector import AsyncVectorEnv
 
 from benchmarks.headline.__main__ import schedule, strike
 from benchmarks.headline.clients import SIMULATOR, Client, probe
+from benchmarks.speed import puffer
 from benchmarks.workloads import Uneven, Workload
 from envpool_mgr import FAULT_KEY, Command, Pool, ResilientVectorEnv
 from tests.support.others import crossing
@@ -89,31 +88,12 @@ def ours_and_async(stack, factory, number, standby):
     }
 
 
-def puffer(stack, python):
-    argv, pipe = [python, "-m", "benchmarks.puffer"], subprocess.PIPE
-    process = stack.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True))
-
-    def each(action):
-        for worker in psutil.Process(process.pid).children():
-            action(worker)
-
-    def run(seconds):
-        each(psutil.Process.resume)
-        print(seconds, file=process.stdin, flush=True)
-        rate = float(process.stdout.readline())
-        each(psutil.Process.suspend)  # they spin, which would slow the other contenders
-        return rate
-
-    stack.callback(each, psutil.Process.resume)
-    return run
-
-
 def uneven(args):
     print("8 uneven envs")
     with contextlib.ExitStack() as stack:
         contenders = ours_and_async(stack, Uneven, 8, standby=4)
         if args.puffer:
-            contenders["PufferLib, the first 2"] = puffer(stack, args.puffer)
+            contenders["PufferLib, the first 2"] = puffer(stack, args.puffer, "uneven", 8, 8, 2)
         race(contenders, args)
 
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from envpool_mgr._backends.command import Command
     from envpool_mgr._backends.endpoint import Endpoint
     from envpool_mgr._backends.probes import HttpProbe, TcpProbe
+    from envpool_mgr._env.batch_env import ResilientBatchEnv
     from envpool_mgr._env.env import ResilientEnv
     from envpool_mgr._env.faults import FAULT_KEY, Fault
     from envpool_mgr._env.saving.checkpoints import restore, save
@@ -60,6 +61,7 @@ __all__ = [
     "PoolUnavailable",
     "RemoteEnvError",
     "Reply",
+    "ResilientBatchEnv",
     "ResilientEnv",
     "ResilientVectorEnv",
     "ServicePool",
@@ -80,6 +82,7 @@ _HOMES = {
     "_backends.command": ("Command",),
     "_backends.endpoint": ("Endpoint",),
     "_backends.probes": ("HttpProbe", "TcpProbe"),
+    "_env.batch_env": ("ResilientBatchEnv",),
     "_env.env": ("ResilientEnv",),
     "_env.faults": ("FAULT_KEY", "Fault"),
     "_env.saving.checkpoints": ("restore", "save"),

@@ -14,6 +14,8 @@ from envpool_mgr._config import read_pool
 from envpool_mgr._doctor import check_machine
 from envpool_mgr._doctor.findings import Finding
 from envpool_mgr._doctor.machine import reach as check_reach
+from envpool_mgr._env import rows
+from envpool_mgr._env.child.bad_rows import MaskOption
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.multi_agent import SavesAgents
 from envpool_mgr._env.spec.plan import EnvOptions
@@ -41,6 +43,7 @@ __all__ = [
     "Finding",
     "Log",
     "LoopThread",
+    "MaskOption",
     "PoolInfo",
     "SavesAgents",
     "StickyServer",
@@ -61,6 +64,7 @@ __all__ = [
     "require_private",
     "required_token",
     "resolve",
+    "rows",
     "seconds",
     "this_machine",
     "visible_gpus",

@@ -18,6 +18,8 @@ T = TypeVar("T")
 _actions: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 # While it is held, another thread's fork waits. Its child would keep what is half made.
 no_forks = threading.RLock()
+# How often this process and its ancestors have forked.
+count = 0
 
 
 def after_fork(thing: T, action: Callable[[T], None]) -> T:
@@ -45,6 +47,12 @@ def _drop(sock: socket.socket) -> None:
         os.close(sock.detach())
 
 
+def _before_fork() -> None:
+    global count
+    no_forks.acquire()
+    count += 1
+
+
 def _run_actions() -> None:
     no_forks.release()
     for thing, action in list(_actions.items()):
@@ -52,5 +60,5 @@ def _run_actions() -> None:
 
 
 os.register_at_fork(
-    before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_run_actions
+    before=_before_fork, after_in_parent=no_forks.release, after_in_child=_run_actions
 )

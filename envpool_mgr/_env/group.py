@@ -67,16 +67,15 @@ class EnvGroup:
         Returns a draft for `batcher.end`, and the steps. Their own observations may be read only
         until that env's next call.
         """
-        if not self._is_in_step:
-            raise gym.error.ResetNeeded("The last call has raised: reset every env before step().")
-        envs, draft = self.envs, self.batcher.begin()
+        envs, batcher = self.envs, self.batcher
         if len(actions) != len(envs):
             raise ConfigError(f"There are {len(envs)} envs, but {len(actions)} actions.")
-        self._is_in_step = False
         resets = dict.fromkeys(resetting, (None, None)) if resetting else _NO_RESETS
-        steps = _step_all(envs, actions, resets, self.batcher.put, draft)
-        self._is_in_step = True
-        return draft, steps
+        if batcher.frames is None:
+            return (draft := batcher.begin()), self._step(actions, resets, True, batcher.put, draft)
+        running = {n: env._guard.running for n, env in enumerate(envs) if n not in resets}
+        with batcher.frames.written_by({n: env.worker for n, env in running.items() if env}):
+            return (draft := batcher.begin()), self._step(actions, resets, True, batcher.put, draft)
 
     def reset(self, arguments: Resets) -> list[tuple[Any, dict[str, Any]]]:
         """Resets the envs at those indices, each with its seed and options."""
@@ -118,6 +117,8 @@ class EnvGroup:
         return merged([env._reporter.status(history=history) for env in self.envs])
 
     def close(self) -> None:
+        if self._space is not None and self.batcher.frames is not None:
+            self.batcher.frames.close()
         self._run(env._close() for env in self.envs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> EnvGroup:
@@ -138,6 +139,21 @@ class EnvGroup:
 
     def _run(self, works: Iterable[Work[T]]) -> list[T]:
         return run_all([env._guard for env in self.envs], works)
+
+    def _step(
+        self,
+        actions: Sequence[Any],
+        resets: Resets,
+        borrow: bool,
+        put: Any = None,
+        draft: Any = None,
+    ) -> list[Step]:
+        if not self._is_in_step:
+            raise gym.error.ResetNeeded("The last call has raised: reset every env before step().")
+        self._is_in_step = False
+        steps = _step_all(self.envs, actions, resets, borrow, put, draft)
+        self._is_in_step = True
+        return steps
 
     def _each(self, work: Callable[[int], Work[T]], indices: Iterable[int] | None) -> list[T]:
         chosen = list(range(len(self.envs)) if indices is None else indices)
@@ -160,25 +176,27 @@ class EnvGroup:
                 if space != first:
                     raise ConfigError(f"Env {index} has the {name} {space}, but env 0 {first}.")
         self._space = self.envs[0].observation_space
-        self.batcher = batcher_for(self._space, len(self.envs))
+        is_isolated = self._plan.isolation == "process"
+        self.batcher = batcher_for(self._space, len(self.envs), shares_frames=is_isolated)
 
 
 def _step_all(
     envs: Sequence[ResilientEnv],
     actions: Sequence[Any],
     resets: Resets,
+    borrow: bool = False,
     put: Callable[[Any, int, Any], None] | None = None,
     draft: Any = None,
 ) -> list[Step]:
     """Steps every env other than those in `resets`. Only what is not ready at once is submitted.
 
-    With `put`, each observation goes into the draft as it comes, and may then be read only until
-    that env's next call.
+    With `borrow`, an observation may be read only until that env's next call. With `put`, each
+    goes into the draft as it comes.
     """
     calls: Calls[Step] | None = None
     steps: list[Any] = [None] * len(envs)
     stepping = [n for n in range(len(envs)) if n not in resets] if resets else range(len(envs))
-    patience, borrow = envs[0]._patience, put is not None
+    patience = envs[0]._patience
     try:
         for index in stepping:
             if (wrapper := envs[index])._copies.are_out:
@@ -248,9 +266,9 @@ def _plans(
         number = count("num_envs", num_envs, most=_MAX_ENVS)
         plans = [EnvPlan(factory, options)] * number  # type: ignore[arg-type]
     pool = plans[0].pool
-    if pool is not None and pool.size * pool.capacity < len(plans):
+    if pool is not None and pool.max_size * pool.capacity < len(plans):
         raise ConfigError(
-            f"Pool {pool.name!r} has room for {pool.size * pool.capacity} envs, but num_envs is "
-            f"{len(plans)}. Give it that many slots, and a spare."
+            f"Pool {pool.name!r} has room for {pool.max_size * pool.capacity} envs, but num_envs "
+            f"is {len(plans)}. Give it that many slots, and a spare."
         )
     return plans

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from envpool_mgr._env.env import ResilientEnv
 from envpool_mgr._env.faults import Fault, Step
 from envpool_mgr._env.first_ready import FirstReady
 from envpool_mgr._env.group import EnvGroup
+from envpool_mgr._env.guarded_vector import GuardedVector
 from envpool_mgr._env.process.batches import Batcher, batcher_for
 from envpool_mgr._env.process.infos import batch_plain, rows_of
 from envpool_mgr._env.spec.plan import EnvOptions
@@ -28,12 +29,10 @@ from envpool_mgr._options import count
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from envpool_mgr._observe.server import MetricsServer
-
 Array = np.ndarray[Any, Any]
 
 
-class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
+class ResilientVectorEnv(GuardedVector):
     """Steps several `ResilientEnv`s side by side. A fault truncates its own env alone.
 
     Without faults it gives what `SyncVectorEnv` does. `info["_envpool_fault"]` marks the envs whose
@@ -46,12 +45,6 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         copy: If False, `step` writes each batch of observations over the one before.
         options: Those of `ResilientEnv`. They hold for each env.
     """
-
-    single_observation_space: gym.Space[Any]
-    single_action_space: gym.Space[Any]
-    observation_space: gym.Space[Any]
-    action_space: gym.Space[Any]
-    closed = True  # until there is something to close
 
     def __init__(
         self,
@@ -67,12 +60,10 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         except ValueError:
             modes = ", ".join(repr(mode.value) for mode in AutoresetMode)
             raise ConfigError(f"autoreset_mode must be {modes}; got {autoreset_mode!r}.") from None
-        self._group = EnvGroup(factory, num_envs, options)
-        self._servers: list[MetricsServer] = []
+        self._open(EnvGroup(factory, num_envs, options))
         self.copy = copy
         self._first_ready: FirstReady | None = None
         self._batchers: dict[int, Batcher] = {}
-        self.closed = False
         self.num_envs = len(self._group.envs)
         self._describe()
         self._observations: list[Any] = []
@@ -109,7 +100,8 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         seeds, indices = self._seeds(seed), list(range(self.num_envs))
         if options is not None and "reset_mask" in options:
             options = dict(options)
-            indices = self._chosen(options.pop("reset_mask"))
+            mask = self._checked_mask(options.pop("reset_mask"), bool(self._observations))
+            indices = np.flatnonzero(mask).tolist()
         self._end_async()
         self.closed = False
         results = self._group.reset({index: (seeds[index], options) for index in indices})
@@ -208,42 +200,16 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
         self._await_all()
         return tuple(self._group.call(name, args, kwargs, or_get=True))
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
     def set_attr(self, name: str, values: Any) -> None:
         """Sets one value on all, or each of a list or tuple on its env, and on replacements."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ConfigError(f"There are {self.num_envs} envs, but {len(values)} values.")
+        values = self._one_for_each(values)
         self._await_all()
         self._group.set(name, values)
-
-    def serve_metrics(
-        self, port: int = 0, *, host: str = "127.0.0.1", token: str | None = None
-    ) -> str:
-        """Serves the envs' Prometheus page, or their pool's, until `close`. Returns the URL."""
-        from envpool_mgr._observe.server import MetricsServer
-
-        self._servers.append(MetricsServer(self._group.status, port=port, host=host, token=token))
-        return self._servers[-1].url
 
     def close_extras(self, **kwargs: Any) -> None:
         self._end_async()
         self._observations = []
-        while self._servers:
-            self._servers.pop().close()
-        self._group.close()
-
-    def __enter__(self) -> ResilientVectorEnv:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        """Gymnasium's would block in the collector. Each env ends its own process."""
+        super().close_extras()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ResilientVectorEnv:
         """The same state, on instances of its own. It needs `resume=True`."""
@@ -318,7 +284,7 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
     def _reuse_batch(self) -> None:
         if not self.copy:
             draft = (batcher := self._group.batcher).begin()
-            self._group.batcher = dataclasses.replace(batcher, begin=lambda: draft)
+            self._group.batcher = dataclasses.replace(batcher, begin=lambda: draft, frames=None)
 
     def _add_info(self, infos: Any, info: dict[str, Any], index: int) -> Any:
         """Gymnasium's calls this for each inner dict, without end if an info contains itself."""
@@ -351,17 +317,8 @@ class ResilientVectorEnv(VectorEnv[Any, Any, Array]):
             return [None] * self.num_envs
         if isinstance(seed, numbers.Integral):
             return range(int(seed), int(seed) + self.num_envs)
-        if len(seed) != self.num_envs:
-            raise ConfigError(f"There are {self.num_envs} envs, but {len(seed)} seeds.")
+        self._check_length(len(seed), "seeds")
         return [None if each is None else int(each) for each in seed]
-
-    def _chosen(self, mask: Any) -> list[int]:
-        mask = np.asarray(mask)
-        if mask.dtype != bool or mask.shape != (self.num_envs,):
-            raise ConfigError(f"reset_mask must be {self.num_envs} booleans; got {mask!r}.")
-        if not self._observations and not mask.all():
-            raise gym.error.ResetNeeded("The first reset must be of every env.")
-        return [int(index) for index in np.flatnonzero(mask)]
 
 
 def _as_row(values: Sequence[Any], dtype: type) -> Array:

@@ -30,7 +30,7 @@ def with_server(symptom: Symptom, *, lost: str | None, fails_probe: bool) -> Sym
 def with_actions(symptom: Symptom, actions: Sequence[Any]) -> Symptom:
     """Bad data is no fault of the env if the policy has just sent it NaN or infinity."""
     for age, action in enumerate(reversed(actions) if symptom.kind == "bad_data" else ()):
-        if not _is_finite(action):
+        if not is_finite(action):
             shorten = reprlib.Repr()
             shorten.maxother = shorten.maxdict = shorten.maxlist = 200
             when = f", {age} steps earlier," if age else ""
@@ -66,11 +66,11 @@ def judge(
     return "replace"
 
 
-def _is_finite(action: Any) -> bool:
+def is_finite(action: Any) -> bool:
     if isinstance(action, Mapping):
-        return all(map(_is_finite, action.values()))
+        return all(map(is_finite, action.values()))
     if isinstance(action, tuple | list):
-        return all(map(_is_finite, action))
+        return all(map(is_finite, action))
     try:
         numbers = action.detach().cpu().numpy() if hasattr(action, "detach") else action
         return bool(np.isfinite(numbers).all())

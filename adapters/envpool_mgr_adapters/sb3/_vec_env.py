@@ -12,9 +12,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from envpool_mgr import FAULT_KEY, ResilientEnv
+from envpool_mgr import FAULT_KEY, ConfigError, ResilientBatchEnv, ResilientEnv
 from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr.extend import EnvGroup
+from envpool_mgr_adapters.sb3._batch import BETWEEN_EPISODES, BatchVecEnv
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def is_invented(info: dict[str, Any]) -> bool:
     """A step that `penalty` has made real is terminated."""
-    return FAULT_KEY in info and bool(info["TimeLimit.truncated"])
+    return (FAULT_KEY in info and bool(info["TimeLimit.truncated"])) or BETWEEN_EPISODES in info
 
 
 def guarded_in(env: Any) -> list[ResilientEnv]:
@@ -50,8 +51,16 @@ def take_charge(env: Any) -> None:
 class ResilientVecEnv(VecEnv):
     """As `ResilientVectorEnv`, with the conventions of Stable-Baselines3.
 
-    It takes the options of `ResilientEnv`.
+    It takes the options of `ResilientEnv`. Given a `ResilientBatchEnv` and nothing else, it gives
+    that env those conventions.
     """
+
+    def __new__(cls, factory: Any = None, **options: Any) -> Any:
+        if not isinstance(factory, ResilientBatchEnv):
+            return super().__new__(cls)
+        if options:
+            raise ConfigError(f"Give {', '.join(options)} to the ResilientBatchEnv itself.")
+        return BatchVecEnv(factory)
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ import gymnasium as gym
 import numpy as np
 import xxhash
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import SyncVectorEnv
 
 from envpool_mgr._env.child.sources import is_installed
 from envpool_mgr._env.setup import Write
@@ -50,23 +51,30 @@ class Attributes:
     """Those of one env.
 
     Attributes:
-        layers: The wrappers, from the outermost, and then the env itself.
+        layers: The wrappers, from the outermost, and then the env itself. If that is a
+            `SyncVectorEnv`, the layers of each of its rows follow.
     """
 
     def __init__(self, env: Any) -> None:
-        self.layers, self._too_large = [env], set[Place]()
-        while (env := _env_inside(env)) is not None and len(self.layers) < 100:
-            self.layers.append(env)
+        self.layers, self._too_large = layers_of(env), set[Place]()
+        self._own_depths, self._row_depths = range(len(self.layers)), list[range]()
+        for row in self.layers[-1].envs if isinstance(self.layers[-1], SyncVectorEnv) else ():
+            first = len(self.layers)
+            self.layers += layers_of(row)
+            self._row_depths.append(range(first, len(self.layers)))
+        self._identities = frozenset(map(id, self.layers))
         self._packages = frozenset(
             _package(base) for each in self.layers for base in type(each).__mro__
         )
 
     def find(self, name: str) -> Place | None:
         """Where `get_wrapper_attr` would find the first part of a dotted name."""
-        first, last = name.partition(".")[0], len(self.layers) - 1
-        found = (inspect.getattr_static(layer, first, MISSING) for layer in self.layers)
-        place = next((n for n, value in enumerate(found) if value is not MISSING), last), name
-        return None if self.read(place) is MISSING else place
+        return self._find(name, self._own_depths)
+
+    def find_all(self, name: str) -> list[Place]:
+        """As `find`; or else its place in each row."""
+        in_rows = (self._find(name, depths) for depths in self._row_depths)
+        return [place] if (place := self.find(name)) else list(filter(None, in_rows))
 
     def read(self, place: Place) -> Any:
         value = self.layers[place[0]]
@@ -108,10 +116,10 @@ class Attributes:
     def walk(self) -> Iterator[tuple[Place, Any]]:
         """The nearest come first. No property is called."""
         queue = collections.deque((depth, "", layer) for depth, layer in enumerate(self.layers))
-        seen, places = set(map(id, self.layers)), 0
+        seen, places, most = set(self._identities), 0, _MOST_PLACES * (1 + len(self._row_depths))
         while queue:
             depth, prefix, owner = queue.popleft()
-            if (places := places + len(values := _values_in(owner))) > _MOST_PLACES and prefix:
+            if (places := places + len(values := _values_in(owner))) > most and prefix:
                 return
             for name, value in values.items():
                 yield (depth, prefix + name), value
@@ -119,6 +127,16 @@ class Attributes:
                 if is_new and prefix.count(".") < _MOST_DOTS:
                     seen.add(id(value))
                     queue.append((depth, f"{prefix}{name}.", value))
+
+    def _find(self, name: str, depths: range) -> Place | None:
+        first = name.partition(".")[0]
+        found = (
+            n
+            for n in depths
+            if inspect.getattr_static(self.layers[n], first, MISSING) is not MISSING
+        )
+        place = next(found, depths[-1]), name
+        return None if self.read(place) is MISSING else place
 
     def _summary(self, place: Place, value: Any) -> Any:
         kind: Any = type(value)
@@ -133,10 +151,18 @@ class Attributes:
         )
         if is_compared and place not in self._too_large:
             try:
-                content = _Hasher(self.layers).hash(value)
+                content = _Hasher(self._identities).hash(value)
             except Exception:
                 self._too_large.add(place)
         return Summary(id(value), kind, length, content)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Its wrappers, from the outermost, and then the env itself."""
+    layers = [env]
+    while (env := _env_inside(env)) is not None and len(layers) < 100:
+        layers.append(env)
+    return layers
 
 
 def changed(before: State, after: State) -> list[Place]:
@@ -234,9 +260,10 @@ def refill(old: Any, new: Any) -> bool:
 class _Hasher(pickle.Pickler):
     """Hashes a value at the pickler's speed. What it cannot look into counts by its identity."""
 
-    def __init__(self, layers: list[Any]) -> None:
+    def __init__(self, layers: frozenset[int]) -> None:
         super().__init__(types.SimpleNamespace(write=self._write))
-        self._seen, self._digest, self._bytes = set(map(id, layers)), xxhash.xxh3_64(), 0
+        self._layers, self._seen = layers, set[int]()
+        self._digest, self._bytes = xxhash.xxh3_64(), 0
 
     def hash(self, value: Any) -> int:
         self.dump(value)
@@ -247,8 +274,8 @@ class _Hasher(pickle.Pickler):
             return NotImplemented
         if isinstance(value, np.generic):
             return tuple, (value.tobytes(),)
-        is_new = id(value) not in self._seen
-        self._seen.add(id(value))
+        if is_new := id(value) not in self._seen and id(value) not in self._layers:
+            self._seen.add(id(value))
         if len(self._seen) > _MOST_OBJECTS:
             raise OverflowError
         return tuple, ([self._content(value) if is_new else id(value)],)

@@ -21,6 +21,8 @@ _OF_WRAPPERS = {
         "return_queue",
         "length_queue",
     ),
+    wrappers.vector.NormalizeObservation: ("obs_rms",),
+    wrappers.vector.NormalizeReward: ("return_rms",),
     wrappers.RecordVideo: ("episode_id", "step_id"),
 }
 # No reset depends on these, and none changes them.
@@ -52,9 +54,9 @@ class Carrier:
         state = {place: attributes.read(place) for place in self._of_wrappers}
         statistics = {place: state.pop(place) for place in list(state) if place[1] in _STATISTICS}
         for name in self._names:
-            if (place := attributes.find(name)) is None:
+            if not (places := attributes.find_all(name)):
                 raise ConfigError(f"carry names {name!r}, but the env has no such attribute.")
-            state[place] = attributes.read(place)
+            state |= {place: attributes.read(place) for place in places}
         try:
             return Carried(dumps(state, known=attributes.layers), dumps(statistics))
         except Exception as error:

@@ -20,6 +20,7 @@ from envpool_mgr._env.child import chance, sources
 from envpool_mgr._env.child.access import Access
 from envpool_mgr._env.child.agents import Packed, is_multi_agent
 from envpool_mgr._env.child.attributes import Attributes, Place
+from envpool_mgr._env.child.batch import Batch
 from envpool_mgr._env.child.cadence import Cadence
 from envpool_mgr._env.child.carried import Carrier
 from envpool_mgr._env.child.connections import Connections
@@ -130,6 +131,8 @@ class InnerEnv:
         self._first_space, space = copy.deepcopy(env.observation_space), options.observation_space
         compile_for = compile_agents_check if self._is_multi_agent else compile_check
         self._check_observation = compile_for(env.observation_space if space is None else space)
+        if isinstance(env, Batch):  # it checks each of its rows
+            self._check_observation = lambda _: None
         return Description.of(attributes.layers) if options.describes else None
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:

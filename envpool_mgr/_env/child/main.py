@@ -20,8 +20,9 @@ from envpool_mgr._env.child.script import LikeTheScript, run_destructors, run_ex
 from envpool_mgr._env.child.sources import new_sources
 from envpool_mgr._env.faults import Step, Symptom
 from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, End, Reply
+from envpool_mgr._env.process.frames import open_row
 from envpool_mgr._env.process.portable import Warned, dump_error
-from envpool_mgr._env.process.shared_values import SharedValues
+from envpool_mgr._env.process.shared_values import Pickled, SharedValues
 from envpool_mgr._errors import ConfigError, describe_error
 from envpool_mgr._pickling import dumps, loads
 
@@ -91,13 +92,20 @@ class _Child:
 
     def _run(self, operation: str, args: tuple[Any, ...]) -> Any:
         if operation == "step":
-            return self._put(self._inner.step(self._actions.get(*args)))
+            return self._step(*args)
         if operation == "close":
             return self._close(*args)
         result = self._inner.run(operation, args)
         if operation in GIVE_STEPS:
             return self._put(result)
         return {"value": _dump(result, f"The result of {operation}")}
+
+    def _step(self, action: Pickled | None, address: bytes | None = None) -> Any:
+        aimed = self._results.aim(open_row(address) if address else {})
+        try:
+            return self._put(self._inner.step(self._actions.get(action)))
+        finally:
+            aimed.clear()
 
     def _close(self, is_asked: bool = True) -> Any:
         self.has_closed = True

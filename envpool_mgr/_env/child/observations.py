@@ -13,23 +13,24 @@ from envpool_mgr._env.faults import Faulted, Symptom
 Check = Callable[[Any], None]
 
 
-def compile_check(space: Space[Any], where: str = "the observation") -> Check:
+def compile_check(space: Space[Any], where: str = "the observation", rows: int = 0) -> Check:
     """A function that raises `Faulted` for NaN, or a missing or wrongly shaped part.
 
-    It does not look at bounds or dtypes: `inf` and values out of range are ordinary.
+    It does not look at bounds or dtypes: `inf` and values out of range are ordinary. With
+    `rows`, it checks a batch of so many.
     """
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete):
-        return _array_check(tuple(space.shape or ()), where)
+        return _array_check((rows,) * bool(rows) + tuple(space.shape or ()), where)
     if isinstance(space, spaces.Dict):
-        return _dict_check(space, where)
+        return _dict_check(space, where, rows)
     if isinstance(space, spaces.Tuple):
-        return _tuple_check(space, where)
+        return _tuple_check(space, where, rows)
     may_be_none = not type(space).__module__.startswith("gymnasium.")
 
     def check(value: Any) -> None:
         if value is None and not may_be_none:
             _misfit(f"{where} is missing")
-        if _holds_nan(value):
+        if holds_nan(value):
             raise Faulted(Symptom("bad_data", f"{where} holds NaN"))
 
     return check
@@ -82,8 +83,8 @@ def _as_array(value: Any, where: str) -> np.ndarray[Any, Any]:
         _misfit(f"{where} is a {type(value).__name__}, which is no array of numbers")
 
 
-def _dict_check(space: spaces.Dict, where: str) -> Check:
-    parts = [(key, compile_check(part, f"{where}[{key!r}]")) for key, part in space.items()]
+def _dict_check(space: spaces.Dict, where: str, rows: int) -> Check:
+    parts = [(key, compile_check(part, f"{where}[{key!r}]", rows)) for key, part in space.items()]
 
     def check(value: Any) -> None:
         if type(value) is not dict and not isinstance(value, Mapping):
@@ -94,8 +95,8 @@ def _dict_check(space: spaces.Dict, where: str) -> Check:
     return check
 
 
-def _tuple_check(space: spaces.Tuple, where: str) -> Check:
-    parts = [compile_check(part, f"{where}[{index}]") for index, part in enumerate(space.spaces)]
+def _tuple_check(space: spaces.Tuple, where: str, rows: int) -> Check:
+    parts = [compile_check(part, f"{where}[{index}]", rows) for index, part in enumerate(space)]
 
     def check(value: Any) -> None:
         is_sequence = isinstance(value, tuple | list) or np.ndim(value) > 0
@@ -107,11 +108,11 @@ def _tuple_check(space: spaces.Tuple, where: str) -> Check:
     return check
 
 
-def _holds_nan(value: Any) -> bool:
+def holds_nan(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return any(map(_holds_nan, value.values()))
+        return any(map(holds_nan, value.values()))
     if isinstance(value, tuple | list):
-        return any(map(_holds_nan, value))
+        return any(map(holds_nan, value))
     if isinstance(value, float | np.floating | np.ndarray):
         array = np.asarray(value)
         return array.dtype.kind == "f" and bool(np.isnan(array).any())

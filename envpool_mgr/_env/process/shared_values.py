@@ -23,6 +23,12 @@ from envpool_mgr._pickling import dumps, loads
 Layout = tuple[Any, ...]
 # A pickled value, and the layout to use from now on if that changes.
 Pickled = tuple[bytes, Layout | None]
+# The keys and indices that lead to a part of a value.
+Path = tuple[Any, ...]
+Arrays = dict[Path, np.ndarray[Any, Any]]
+
+# An array of this size can be sent to other memory than a bank.
+LARGE_BYTES = 128 * 2**10
 
 _MAX_ITEMS = 256
 _MAX_DEPTH = 16
@@ -61,6 +67,15 @@ class SharedValues:
         self._turn = 0
         self._misfit: Layout | None = None
         self._pickled: bytes | None = None
+        self._elsewhere: tuple[Arrays, Arrays] = {}, {}
+
+    def aim(self, arrays: Arrays) -> Arrays:
+        """Large parts of the next value go into these, if they fit. Both sides must say so.
+
+        It holds for that bank until the dict that it returns is cleared.
+        """
+        (elsewhere := self._elsewhere[self._turn ^ 1]).update(arrays)
+        return elsewhere
 
     def put(self, value: Any) -> Pickled | None:
         """Returns None if the value is in shared memory."""
@@ -97,14 +112,14 @@ class SharedValues:
 
     def close(self) -> None:
         """Unmaps the memory now. An exception's traceback may keep this object for long."""
-        self._banks = []
+        self._banks, self._elsewhere = [], ({}, {})
 
     def _adopt(self, layout: Layout) -> None:
         size = max(_size(layout), _ALIGN)
         if os.fstat(self._fd).st_size < 2 * size:
             os.ftruncate(self._fd, 2 * size)
         memory, self._turn = mmap.mmap(self._fd, 2 * size), 0
-        self._banks = [_cell(layout, memory, 0), _cell(layout, memory, size)]
+        self._banks = [_cell(layout, memory, n * size, self._elsewhere[n]) for n in (0, 1)]
 
 
 def _layout_of(value: Any, depth: int = _MAX_DEPTH) -> Layout | None:
@@ -129,18 +144,22 @@ def _size(layout: Layout) -> int:
         return _ALIGN
     if layout[0] == "array":
         exact = np.dtype(layout[1]).itemsize * int(np.prod(layout[2]))
-        return -(-exact // _ALIGN) * _ALIGN
+        return (-(-exact // _ALIGN) + (exact >= LARGE_BYTES)) * _ALIGN
     return sum(map(_size, layout[2]))
 
 
-def _cell(layout: Layout, memory: mmap.mmap, offset: int) -> _Cell:
+def _cell(
+    layout: Layout, memory: mmap.mmap, offset: int, elsewhere: Arrays, path: Path = ()
+) -> _Cell:
     if layout[0] == "scalar":
         return _scalar_cell(memory, offset)
     if layout[0] == "array":
-        return _array_cell(np.ndarray(layout[2], layout[1], memory, offset))
+        if (view := np.ndarray(layout[2], layout[1], memory, offset)).nbytes < LARGE_BYTES:
+            return _array_cell(view)
+        return _large_cell(view, memory, offset + view.nbytes, lambda: elsewhere.get(path))
     cells = []
-    for item in layout[2]:
-        cells.append(_cell(item, memory, offset))
+    for key, item in zip(layout[1] or itertools.count(), layout[2], strict=False):
+        cells.append(_cell(item, memory, offset, elsewhere, (*path, key)))
         offset += _size(item)
     container = _container_cell(layout[0], layout[1], cells)
     if layout[0] is tuple and layout[2][1:] == (("scalar",),) * 3:
@@ -196,6 +215,21 @@ def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
         return True
 
     return _Cell(put, view.copy, lambda: view)
+
+
+def _large_cell(view: Any, memory: mmap.mmap, flag: int, other_place: Callable[[], Any]) -> _Cell:
+    """The byte at `flag` says whether the array lies in the other place."""
+
+    def put(value: Any) -> bool:
+        other = other_place()
+        fits = other is not None and (other.shape, other.dtype) == (view.shape, view.dtype)
+        memory[flag] = fits
+        return _array_cell(other if fits else view).put(value)
+
+    def lend() -> Any:
+        return other_place() if memory[flag] else view
+
+    return _Cell(put, lambda: lend().copy(), lend)
 
 
 def _container_cell(kind: Any, keys: tuple[str, ...] | None, cells: list[_Cell]) -> _Cell:

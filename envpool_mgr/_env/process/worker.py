@@ -14,6 +14,7 @@ from envpool_mgr._backends.process import BackgroundProcess
 from envpool_mgr._env.faults import Symptom
 from envpool_mgr._env.messages import Answer, News, Sources
 from envpool_mgr._env.process.channel import DUMP_SIGNAL, STEP, STEP_WITH_INFO, Reply, WrapperEnd
+from envpool_mgr._env.process.frames import Destination
 from envpool_mgr._env.process.portable import load_error
 from envpool_mgr._env.process.shared_values import SharedValues
 from envpool_mgr._env.script_settings import log_here
@@ -95,6 +96,8 @@ class ProcessWorker:
     def __init__(self, surroundings: Surroundings) -> None:
         self.is_idle, self._has_info = True, False
         self.news: News = {}
+        # Where the next step is to write the large parts of its observation.
+        self.destination: Destination | None = None
         variables, folder, path, arguments, self._sources = surroundings
         self._hung_up_at: float | None = None
         with contextlib.ExitStack() as opened:
@@ -135,7 +138,11 @@ class ProcessWorker:
         except Exception:
             self.is_idle = True
             raise
-        if pickled is None:
+        if self.destination is not None:
+            (address, arrays), self.destination = self.destination, None
+            self._results.aim(arrays)
+            self._channel.send(pickle.dumps(("step", (pickled, address))))
+        elif pickled is None:
             self._channel.signal(STEP)
         else:
             self._channel.send(pickle.dumps(("step", (pickled,))))

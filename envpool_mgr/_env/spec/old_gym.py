@@ -24,9 +24,8 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
         raise ConfigError(f"factory must return a gymnasium.Env; got {env!r}.")
     if _is_batched(env):
         raise ConfigError(
-            f"factory must return one env, and {type(env).__name__} is a batch of them. Give a "
-            "factory of one to ResilientVectorEnv(factory, num_envs=...), or for Stable-Baselines3 "
-            "to ResilientVecEnv."
+            f"factory must return one env, and {type(env).__name__} is a batch of them. Give "
+            "this factory to ResilientBatchEnv, or a factory of one env to ResilientVectorEnv."
         )
     for name in ("observation_space", "action_space"):
         if as_space(getattr(env, name, None)) is None:
