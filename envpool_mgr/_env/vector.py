@@ -65,6 +65,7 @@ class ResilientVectorEnv(GuardedVector):
         self._first_ready: FirstReady | None = None
         self._batchers: dict[int, Batcher] = {}
         self.num_envs = len(self._group.envs)
+        self._unset = np.zeros(self.num_envs, bool)
         self._describe()
         self._observations: list[Any] = []
         # The envs whose episode has ended, and that have not been reset yet.
@@ -123,22 +124,19 @@ class ResilientVectorEnv(GuardedVector):
         if type(actions) is not np.ndarray:
             actions = list(iterate(self.action_space, actions))
         draft, steps = self._group.step(actions, self._ended)
-        observations, rewards, terminations, truncations, own_infos = zip(*steps, strict=True)
-        self._observations, self._ended = list(observations), []
+        [*self._observations], rewards, terminations, truncations, own_infos = zip(*steps)  # noqa: B905
+        self._ended = []
         if any(terminations) or any(truncations):
             self._ended = [index for index, step in enumerate(steps) if step[2] or step[3]]
+            flags = _as_row(terminations, bool), _as_row(truncations, bool)
+        else:
+            flags = self._unset.copy(), self._unset.copy()
         infos: dict[str, Any] = {}
         if self._ended and mode is AutoresetMode.SAME_STEP:
             infos = self._reset_ended(own_infos, draft)
         elif any(own_infos):
             infos = batch_plain(own_infos) or self._batch_infos(own_infos)
-        return (
-            self._group.batcher.end(draft),
-            _as_row(rewards, float),
-            _as_row(terminations, bool),
-            _as_row(truncations, bool),
-            infos,
-        )
+        return self._group.batcher.end(draft), _as_row(rewards, float), flags[0], flags[1], infos
 
     def async_reset(
         self,

@@ -54,6 +54,8 @@ def _misfit(detail: str) -> NoReturn:
 
 
 def _array_check(shape: tuple[int, ...], where: str) -> Check:
+    is_flattened = len(shape) > 1
+
     def check(value: Any) -> None:
         if type(value) is not np.ndarray:
             value = _as_array(value, where)
@@ -61,6 +63,8 @@ def _array_check(shape: tuple[int, ...], where: str) -> Check:
             _misfit(f"{where} has shape {value.shape}, but its space has {shape}")
         kind = value.dtype.kind
         if kind == "f":
+            if is_flattened:  # argmax would copy one that is transposed
+                value = value.ravel("K")
             # argmax stops at the first NaN, and is several times faster than isnan and any.
             if value.size and (peak := value.item(value.argmax())) != peak:
                 raise Faulted(Symptom("bad_data", f"{where} holds NaN"))

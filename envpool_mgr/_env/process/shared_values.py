@@ -6,6 +6,7 @@ sent: the same containers, key order, scalar types and dtypes. Anything else is 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import mmap
 import os
@@ -19,7 +20,7 @@ import numpy as np
 
 from envpool_mgr._pickling import dumps, loads
 
-# ("scalar",), ("array", dtype, shape) or (container type, keys or None, layouts of the items).
+# ("scalar",), ("array", dtype, shape, order) or (container type, keys or None, layouts of the items).
 Layout = tuple[Any, ...]
 # A pickled value, and the layout to use from now on if that changes.
 Pickled = tuple[bytes, Layout | None]
@@ -127,7 +128,10 @@ def _layout_of(value: Any, depth: int = _MAX_DEPTH) -> Layout | None:
     if kind in _SCALAR_TAGS:
         return ("scalar",)
     if kind is np.ndarray:
-        return ("array", value.dtype.str, value.shape) if value.dtype.kind in "biuf" else None
+        order = "F" if value.flags.fnc else "C"
+        return (
+            ("array", value.dtype.str, value.shape, order) if value.dtype.kind in "biuf" else None
+        )
     if kind not in (dict, OrderedDict, tuple, list) or len(value) > _MAX_ITEMS or not depth:
         return None
     keys = tuple(value) if isinstance(value, dict) else None
@@ -154,7 +158,8 @@ def _cell(
     if layout[0] == "scalar":
         return _scalar_cell(memory, offset)
     if layout[0] == "array":
-        if (view := np.ndarray(layout[2], layout[1], memory, offset)).nbytes < LARGE_BYTES:
+        view = np.ndarray(layout[2], layout[1], memory, offset, order=layout[3])
+        if view.nbytes < LARGE_BYTES:
             return _array_cell(view)
         return _large_cell(view, memory, offset + view.nbytes, lambda: elsewhere.get(path))
     cells = []
@@ -214,7 +219,8 @@ def _array_cell(view: np.ndarray[Any, Any]) -> _Cell:
         view[...] = value
         return True
 
-    return _Cell(put, view.copy, lambda: view)
+    copy = functools.partial(view.copy, "F") if view.flags.fnc else view.copy
+    return _Cell(put, copy, lambda: view)
 
 
 def _large_cell(view: Any, memory: mmap.mmap, flag: int, other_place: Callable[[], Any]) -> _Cell:
@@ -229,7 +235,7 @@ def _large_cell(view: Any, memory: mmap.mmap, flag: int, other_place: Callable[[
     def lend() -> Any:
         return other_place() if memory[flag] else view
 
-    return _Cell(put, lambda: lend().copy(), lend)
+    return _Cell(put, lambda: lend().copy("K"), lend)
 
 
 def _container_cell(kind: Any, keys: tuple[str, ...] | None, cells: list[_Cell]) -> _Cell:
