@@ -91,7 +91,7 @@ class ResilientBatchEnv(GuardedVector):
         try:
             self._describe()
         except BaseException:
-            self.close()
+            self._group.close()
             raise
         batches = zip(self._group.envs, self._sizes, strict=True)
         self._counts = [BatchCounts(env, size, budget) for env, size in batches]
@@ -122,8 +122,8 @@ class ResilientBatchEnv(GuardedVector):
         return self._read(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("_") or name in vars(self) or "_rest" not in vars(self)
-        if is_own:
+        is_own = name.startswith("_") or name in vars(self) or name in ("reset", "step", "close")
+        if is_own or "_rest" not in vars(self) or type(self) is not ResilientBatchEnv:
             super().__setattr__(name, value)
         else:
             self._group.set(name, [value] * len(self._sizes))
@@ -155,7 +155,7 @@ class ResilientBatchEnv(GuardedVector):
             parts = [rows.pick(space, actions, part) for part in self._slices]
         resets = dict.fromkeys([*resetting, *untold], (None, None))
         packed = self._group._step(parts, resets, borrow=len(parts) > 1)
-        self._truncated, self._untold, steps = [], {}, []
+        self._truncated, self._untold, steps = [], {}, list[Any]()
         for index, step in enumerate(packed):
             if (step := untold.get(index, step))[3]:
                 steps.append(self._invented(index, step))
@@ -163,12 +163,12 @@ class ResilientBatchEnv(GuardedVector):
                 steps.append((step[0][0], *self._blank(index, step[0][0]), step[4]))
             else:
                 self._rest = step[0][1:]
-                steps.append(step := (*step[0], step[4]))
-                self._counts[index].stepped(step, step[4].pop(CUT_ROWS, None))
+                steps.append((*step[0], step[4]))
+                self._counts[index].stepped(steps[-1], step[4].pop(CUT_ROWS, None))
         if self._truncated and self.autoreset_mode is AutoresetMode.SAME_STEP:
             self._reset_truncated(steps)
         if len(steps) == 1:
-            return steps[0]
+            return steps[0]  # type: ignore[no-any-return]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         observation, info = self._join(observations, infos)
         return observation, rows.join(*rewards), rows.join(*terminated), rows.join(*truncated), info
@@ -190,7 +190,7 @@ class ResilientBatchEnv(GuardedVector):
         self._group.set(f"{ALL_ROWS}.{name}", [list(values[part]) for part in self._slices])
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._has_begun = False
+        self._has_begun, self._rest = False, ()
         super().close_extras()
 
     def __reduce__(self) -> NoReturn:

@@ -101,7 +101,8 @@ def count(space: Space[Any], batch: Any) -> int:
 
 def has_rows(value: Any, *sizes: int) -> bool:
     """An info may also hold what concerns the whole batch."""
-    return len(shape := getattr(value, "shape", ())) > 0 and shape[0] in sizes
+    shape: Sequence[int] = getattr(value, "shape", ())
+    return len(shape) > 0 and shape[0] in sizes
 
 
 def join_infos(infos: Sequence[Info], sizes: Sequence[int]) -> Info:
@@ -145,7 +146,7 @@ def without_endings(mask: Mask, info: Info) -> Info:
 
 def marks(mask: Mask, kind: str) -> Info:
     """What tells of the rows whose step is invented."""
-    return {FAULT_KEY: np.where(mask, np.array(kind, object), None), f"_{FAULT_KEY}": mask.copy()}
+    return {FAULT_KEY: filled(mask, np.full(len(mask), None), kind), f"_{FAULT_KEY}": mask.copy()}
 
 
 def with_final_marks(mask: Mask, info: Info, kind: str, space: Space[Any], last: Any) -> Info:

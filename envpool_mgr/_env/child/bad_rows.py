@@ -125,8 +125,8 @@ class CheckedRows:
         bad = {"the observation holds NaN": with_nan, "the reward is not finite": ~is_finite}
         if self._check is not None:
             passes = rows.as_numpy(self._check(observations, rewards, info))
-            passes = passes.reshape(size if rows.has_rows(passes, size) else 1, -1).all(axis=1)
-            bad["the step fails its check"] = ~passes & ~self._resetting
+            by_row = passes.reshape(size if rows.has_rows(passes, size) else 1, -1)
+            bad["the step fails its check"] = ~by_row.all(axis=1) & ~self._resetting
         return {what: mask for what, mask in bad.items() if mask.any()}
 
     def _rows_with_nan(self, observations: Any) -> Mask:

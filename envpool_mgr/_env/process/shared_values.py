@@ -20,7 +20,7 @@ import numpy as np
 
 from envpool_mgr._pickling import dumps, loads
 
-# ("scalar",), ("array", dtype, shape, order) or (container type, keys or None, layouts of the items).
+# ("scalar",), ("array", dtype, shape, order) or (container type, keys or None, items' layouts).
 Layout = tuple[Any, ...]
 # A pickled value, and the layout to use from now on if that changes.
 Pickled = tuple[bytes, Layout | None]

@@ -37,11 +37,6 @@ _BOOT = (
     "import sys, ast; sys.path[:], sys.argv[:], fds = ast.literal_eval(sys.argv[1]); "
     "from envpool_mgr._env.child.main import main; main(*fds)"
 )
-_PLAIN_RESET = pickle.dumps(("reset", (None, None)))
-
-
-def _is_plain_reset(call: Call) -> bool:
-    return call.operation == "reset" and call.args[0] is None and call.args[1] is None
 
 
 class Surroundings(NamedTuple):
@@ -132,9 +127,7 @@ class ProcessWorker:
         self._sources = sources
 
     def send(self, call: Call) -> None:
-        # An autoreset is frequent, and our own pickler is slow to set up.
-        request = _PLAIN_RESET if _is_plain_reset(call) else dumps(tuple(call))
-        self._is_closing = call.operation == "close"
+        request, self._is_closing = dumps(tuple(call)), call.operation == "close"
         self.is_idle = False
         self._channel.send(request)
 
