@@ -222,6 +222,7 @@ class ResilientBatchEnv(GuardedVector):
 
     def _place_of(self, row: int, name: str) -> tuple[ResilientEnv, str]:
         """The guarded env that has a row's attribute, and the attribute's name there."""
+        row = range(self.num_envs)[row]
         index = next(n for n, part in enumerate(self._slices) if row < part.stop)
         if self._forms[index].has_row_envs:
             name = f"{ONE_ROW}{row - self._slices[index].start}.{name}"

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import signal
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from gymnasium import wrappers
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, ResilientBatchEnv
+from tests.support import stub
 from tests.support.batches import BAD_REWARD, CRASH, GO, HANG, NAN, Counter, WithoutMask, counters
 from tests.support.pages import scrape
 
@@ -132,6 +135,18 @@ def test_the_other_options_hold(make_batch, tmp_path, options):
     rest = [*episode(2), "cut", *episode()] if "standby" in options else episode()
     assert begins(kept[0], [*episode(), *rest])
     assert begins(kept[1], [*episode(1), "cut", *episode()])
+
+
+@pytest.mark.long
+def test_on_a_pool_a_batch_is_lost_with_its_server(make_pool, make_batch):
+    def make(endpoint):
+        return gym.vector.SyncVectorEnv([lambda: stub.Client(endpoint)])
+
+    envs = make_batch(make, num_batches=2, pool=make_pool(size=3))
+    servers = envs.reset(seed=0)[0][:, 0]
+    os.kill(int(servers[0]), signal.SIGKILL)
+    assert envs.step(np.zeros(2))[3].tolist() == [True, False]
+    assert (envs.step(np.zeros(2))[0][:, 0] == servers).tolist() == [False, True]
 
 
 def test_a_crash_in_a_masked_reset_is_told_by_the_next_step(make_batch, tmp_path):
