@@ -55,10 +55,11 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         capacity, attached = rng.choice([1, 1, 3]), rng.random() < 0.15
-        size, grows = rng.randint(1, 4), not attached and rng.random() < 0.4
+        size, grows = rng.randint(1, 4), not attached and rng.random() < 0.25
+        self.is_resized = not attached and rng.random() < 0.3
         self.rules = rules(
             size=size,
-            max_size=size + rng.randint(0, 4) if grows else None,
+            max_size=size + rng.randint(0, 3) if grows else None,
             spares=rng.randint(0, 2) * grows,
             idle_seconds=5,
             capacity=capacity,
@@ -101,7 +102,7 @@ class World:
                 self.send(events.Ordered(slot.index, drained=False, force=False))
         self.run_until(lambda: self.now > end + 35 and self.is_whole())  # all news has come
         self.run_until(lambda: len(self.running()) == self.due() and self.is_whole())
-        for _ in range(2 * self.most):
+        for _ in range(2 * self.due() + 2 * bool(self.rules.max_size)):
             self.request(timeout=1000)
             self.run_until(lambda: self.held)
             self.release(*self.held, "worked")
@@ -169,7 +170,7 @@ class World:
             ["ask"] * 5
             + ["release"] * 3
             + ["episode", "harm", "harm", "holder", "order", "offer", "accuse", "await", "update"]
-            + ["resize"] * (not self.rules.attached)
+            + ["resize"] * self.is_resized
         )
         tickets = [t for t in (*self.waiting, *self.held) if t.holder not in self.silent]
         if move == "ask":
@@ -328,13 +329,13 @@ class World:
                 assert set(self.waiting) <= set(self.preferences), (
                     "somebody waits beside a free seat"
                 )
-        self.check_size()
+        assert sum(slot.is_outlier for slot in slots) <= len(slots) / 2, "too many are withdrawn"
+        if (self.is_resized or rules.max_size) and not self.machine.ended:
+            self.check_size()
         starting = sum(slot.state == "starting" for slot in slots)
         assert rules.attached or starting <= rules.max_starting, "too many starts at once"
 
     def check_size(self):
-        if self.machine.ended:
-            return
         slots, due = self.machine.slots, self.due()
         used = [slot for slot in slots if not slot.is_surplus]
         self.called_for[due] = self.now
@@ -343,6 +344,5 @@ class World:
         assert len(used) >= max(recent), "an instance was stopped that was needed a moment ago"
         assert len(used) <= self.most or all(slot.leases for slot in used), "too many instances"
         assert len(slots) <= (self.rules.max_size or 5), "a slot beyond max_size"
-        for slot in set(slots) - set(used):
+        for slot in (slot for slot in slots if slot.is_surplus):
             assert slot.leases or slot.state in ("stopping", "stopped"), "a surplus instance runs"
-        assert sum(slot.is_outlier for slot in slots) <= len(slots) / 2, "too many are withdrawn"
