@@ -40,6 +40,8 @@ class Blame:
     def accused(self, slot: Slot, event: Accused) -> None:
         if event.charge == "stale":
             self._lifecycle.restart(slot, "faulted", event.detail)
+        elif event.charge == "slow":
+            self._lifecycle.excuse_late_probes(slot)
         elif event.charge == "busy":
             self._lifecycle.rest(slot, event.rest)
         elif event.charge == "outlier" and self._may_withdraw(slot):

@@ -90,7 +90,7 @@ class Reclaim:
 
 @dataclass(slots=True)
 class Overdue:
-    """The instance has missed its probes, and is spared only for the call on this lease."""
+    """The instance is late over a probe, while a call waits on this lease."""
 
     ticket: Ticket
 

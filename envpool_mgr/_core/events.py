@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 Outcome = Literal["unused", "worked", "suspect", "unanswered", "broken", "worn"]
 # What an instance did with a request that its peers answered: it said "not now"; it failed it; it
 # has failed many; or it failed an update, and so must not serve.
-Charge = Literal["busy", "wrong", "outlier", "stale"]
+# Or, in its favour: it is "slow" over its probes, but answers.
+Charge = Literal["slow", "busy", "wrong", "outlier", "stale"]
 # A slot and its generation.
 InstanceId = tuple[int, int]
 

@@ -112,8 +112,7 @@ class Ledger:
         if not tickets:
             del self._by_holder[ticket.holder]
         self._stop_waiting(ticket)
-        self._retries.discard(ticket)
-        self._last_chances.pop(ticket, None)
+        self.settle(ticket)
         self._offered_leases.pop(ticket, None)
         self._reclaimed.discard(ticket)
         slot = self.leases.pop(ticket, None)
@@ -122,6 +121,11 @@ class Ledger:
             slot.awaited.pop(ticket, None)
             self.review(slot)
         return slot
+
+    def settle(self, ticket: Ticket) -> None:
+        """The lease is no longer a retry, and so holds no other back."""
+        self._retries.discard(ticket)
+        self._last_chances.pop(ticket, None)
 
     def set_offered(self, ticket: Ticket, is_offered: bool) -> None:
         self._offered_leases.pop(ticket, None)

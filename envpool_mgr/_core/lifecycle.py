@@ -164,6 +164,15 @@ class Lifecycle:
         self._enter(slot, "suspect")
         self._probe(slot)
 
+    def excuse_late_probes(self, slot: Slot) -> None:
+        """A busy server may put its probe behind its work. That must not hold up further calls."""
+        rules = self._rules
+        slot.excused_until = self._agenda.now + 2 * (rules.probe_interval + rules.probe_timeout)
+        if slot.state == "suspect" and not (
+            slot.doubted or isinstance(slot.pending, Prepare | CatchUp)
+        ):
+            self._admit(slot, has_passed=True)
+
     def may_have_restarted(self, slot: Slot, *, is_likely: bool) -> None:
         """An attached server in doubt may have been restarted without our seeing it.
 
@@ -386,14 +395,16 @@ class Lifecycle:
         if self._is_held and not miss.refused:
             self._probe_in(slot, self._rules.probe_interval)
             return
+        for ticket in slot.awaited if miss.late else ():  # their holders look whether it is busy
+            self._agenda.emit(commands.Overdue(ticket))
+        if miss.late and self._agenda.now < slot.excused_until:
+            self._admit(slot, has_passed=True)
+            return
         # A refusal is how the exit of somebody else's server shows.
         slot.misses_left = 0 if miss.refused and self._rules.attached else slot.misses_left - 1
-        if slot.misses_left <= 0:
-            if not (miss.late and slot.awaited):
-                self.restart(slot, "unresponsive", f"failed its probe: {detail}")
-                return
-            for ticket in slot.awaited:  # it may be busy with them, and their time-outs will tell
-                self._agenda.emit(commands.Overdue(ticket))
+        if slot.misses_left <= 0 and not (miss.late and slot.awaited):  # or their time-outs tell
+            self.restart(slot, "unresponsive", f"failed its probe: {detail}")
+            return
         if slot.state == "ready" or not miss.late:
             self.may_have_restarted(slot, is_likely=not miss.late)
         self._enter(slot, "suspect")

@@ -133,6 +133,7 @@ class Machine:
                     self._lifecycle.recycle_if_due(slot)
             case events.Vouched(ticket):
                 if (slot := self.ledger.leases.get(ticket)) is not None:
+                    self.ledger.settle(ticket)
                     self._blame.worked(slot)
             case events.Accused():
                 if (slot := self.slots[event.instance[0]]).runs(event.instance):

@@ -48,6 +48,8 @@ class Slot:
     launched_at: float = 0.0
     last_miss: str = ""
     misses_left: int = 0
+    # Until then a late probe counts as passed, since a holder has seen it answer.
+    excused_until: float = 0.0
     # A holder reported a fault, and nothing has worked on this instance since.
     doubted: bool = False
     # The leases from before that report. What they report is the same failure.

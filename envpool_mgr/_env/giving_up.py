@@ -7,14 +7,16 @@ import reprlib
 from collections import deque
 from typing import Any
 
+from envpool_mgr._core.experiment import PROOF_INSTANCES
 from envpool_mgr._env.faults import Fault, Faulted, Symptom, spaces_changed
 from envpool_mgr._env.host import Host
+from envpool_mgr._env.verdict import would_prove_input
 from envpool_mgr._errors import ConfigError, FaultBudgetExceeded, PoisonInput, PoolUnavailable
 from envpool_mgr._waiting import Signal
 
 # So many failures of an env that has never worked are a bug, and not bad luck.
 _HOPELESS_TRIES = 3
-POISON_INSTANCES = 3
+POISON_INSTANCES = PROOF_INSTANCES
 # Servers that die at their first use may be in an outage, so they get this long as well.
 _HOPELESS_SECONDS = 10.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
@@ -144,4 +146,4 @@ class ResetInput:
         ) from None
 
     def _is_last(self, instance: object) -> bool:
-        return self.is_users and len(self._broken | {instance}) >= POISON_INSTANCES
+        return self.is_users and would_prove_input(self._broken, instance)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from envpool_mgr._core.experiment import Finding, verdict
 from envpool_mgr._env.faults import Symptom
 
 # Raise the env's exception as the user's bug; or count a fault, and then keep the env, replace it,
 # or replace it and have its server restarted.
 Verdict = Literal["raise", "keep", "replace", "restart"]
+
+
+def would_prove_input(broken: Collection[object], instance: object) -> bool:
+    """Whether an input that has broken those is to blame, if it breaks this one after a control."""
+    findings = [Finding(each, "fault", was_alone=True) for each in broken]
+    last = Finding(instance, "fault", was_alone=True, worked_before=True)
+    return verdict([*findings, last]) == "input"
 
 
 def with_server(symptom: Symptom, *, lost: str | None, fails_probe: bool) -> Symptom:

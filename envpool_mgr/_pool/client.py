@@ -83,7 +83,7 @@ class Claim:
 
     @property
     def is_overdue(self) -> bool:
-        """Whether the instance has missed its probes, and is spared only for our call."""
+        """Whether the instance has been late over a probe while our call waited."""
         return self._news.is_overdue
 
     @property

@@ -25,11 +25,13 @@ from envpool_mgr._pool.updates import target_at
 from envpool_mgr._services import routes
 from envpool_mgr._services.aborts import STREAM_TYPES, StreamWatch, abort_in
 from envpool_mgr._services.alarms import Alarms
-from envpool_mgr._services.calls import Call, Missed, Reply, ReplyRule, Wrong
+from envpool_mgr._services.calls import Call, Missed, Reply, ReplyRule, UnprovedReply, Wrong
 from envpool_mgr._services.connections import ConnectionWatch, current_watch
 from envpool_mgr._services.deadline import Deadline
 from envpool_mgr._services.lease_cache import CachedLease
+from envpool_mgr._services.policy import Symptom
 from envpool_mgr._services.room import FREE_BYTES, Share
+from envpool_mgr._services.traffic import Load
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,53 @@ class Attempt:
 
     Attributes:
         wrong: Why its reply is none that a healthy server gives. Such a reply is always whole.
+        missed: Why it has no reply.
+        is_cleared: Its instance has passed a control since.
+        is_proved: Its wrong reply is the request's own doing.
+        has_broken_it: Its instance has done no other work since.
     """
 
     response: aiohttp.ClientResponse
     body = b""
     has_more = False
     wrong: Wrong | None = None
+    missed: Missed | None = None
+    load: Load
+    ended = math.inf
+    was_alone = is_cleared = is_proved = has_broken_it = False
     _stream: StreamWatch | None = None
     _tail = b""
 
     def __init__(self, sender: Sender, call: Call, lease: CachedLease, share: Share | None) -> None:
-        self._sender, self._call, self.lease, self._share = sender, call, lease, share
+        self._sender, self.call, self.lease, self._share = sender, call, lease, share
         self._watch = ConnectionWatch()
         timeout = call.timeout or sender.timeout
         self.deadline = Deadline(lease, timeout, self._watch, sender.alarms, share)
-        self.began = self._sent_at = self.deadline.began
+        self.began = self.sent_at = self.deadline.began
+
+    @property
+    def symptom(self) -> Symptom | None:
+        if self.missed is None:
+            return self.wrong and self.wrong.symptom
+        if self.missed.how != "lost":
+            return "unreached"
+        return "silence" if self.missed.kind == "timeout" else "cut"
+
+    @property
+    def detail(self) -> str:
+        trouble = self.missed or self.wrong
+        return trouble.detail if trouble else "it was answered"
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether its failure says nothing about its instance."""
+        is_slow = self.symptom == "silence" and self.has_served_others
+        return is_slow or self.is_cleared or self.deadline.is_overtaken
+
+    @property
+    def has_served_others(self) -> bool:
+        """Whether the instance has answered another call late into this one's wait."""
+        return self.load.answered_at > (self.began + min(self.ended, now())) / 2
 
     async def send(self, *, may_stream: bool) -> None:
         claim = self.lease.claim
@@ -81,12 +115,11 @@ class Attempt:
                 if response.status == 401 and self._note_challenge():
                     self.close()
                     response = await self._request()
-                if response.status in (429, 503):
-                    raise Missed("busy", f"status {response.status}", "timeout", _delay(response))
-                if response.status < 500 and _is_stream(response):
-                    self._stream = StreamWatch(creates_response=self._call.creates_response)
+                is_stream = response.status < 400 and _is_stream(response)
+                if is_stream and self.call.is_generation:
+                    self._stream = StreamWatch(creates_response=self.call.creates_response)
                 if not self._took_whole(response.content):
-                    await self._read_body(response.content, may_stream)
+                    await self._read_body(response.content, may_stream and is_stream)
             if not (self.has_more or "Content-Length" in response.headers):
                 await self._confirm_end(self.body)
             if not self.has_more and (wrong := self._inspect()):
@@ -100,7 +133,7 @@ class Attempt:
             if self.wrong is None or self.wrong.may_be_answer:
                 times.answered(self)
             else:
-                times.ended_in_vain(self, has_failed=not claim.is_trial)
+                times.ended_in_vain(self, has_failed=self.symptom != "busy" and not claim.is_trial)
         finally:
             current_watch.reset(token)
             self._watch.close()
@@ -127,7 +160,8 @@ class Attempt:
         return part
 
     def reply(self) -> Reply:
-        return Reply(self.response.status, self.response.headers, self.body, self.lease.claim.slot)
+        kind = Reply if self.wrong is None or self.is_proved else UnprovedReply
+        return kind(self.response.status, self.response.headers, self.body, self.lease.claim.slot)
 
     def close(self) -> None:
         """Drops the connection if the reply is unfinished, which tells the server to stop."""
@@ -135,7 +169,7 @@ class Attempt:
             self.response.close()
 
     async def _request(self) -> aiohttp.ClientResponse:
-        claim, call, sender = self.lease.claim, self._call, self._sender
+        claim, call, sender = self.lease.claim, self.call, self._sender
         body = (
             None
             if call.body is None
@@ -172,10 +206,11 @@ class Attempt:
 
     async def _read_body(self, content: aiohttp.StreamReader, may_stream: bool) -> None:
         body, most = bytearray(), self._sender.max_reply_bytes
-        if may_stream and self._stream is not None:
+        if may_stream:
             first = await content.readany()
-            self._stream.feed(first)
-            if first and self._stream.abort is None:
+            if self._stream is not None:
+                self._stream.feed(first)
+            if first and not (self._stream and self._stream.abort):
                 self.body, self._tail, self.has_more = first, first[-64:], True
                 return
             body += first
@@ -190,25 +225,30 @@ class Attempt:
         raise ConfigError(f"A reply is larger than max_reply_bytes={most}.")
 
     def _inspect(self) -> Wrong | None:
-        status, is_creation = self.response.status, self._call.creates_response
+        status, is_creation = self.response.status, self.call.creates_response
+        if status in (429, 503):
+            return Wrong(f"status {status}", "busy", "timeout", retry_after=_delay(self.response))
         if self._stream is not None:
             whole = StreamWatch(creates_response=is_creation)
             whole.feed(self.body + b"\n")
             abort = whole.abort
         else:
-            abort = abort_in(self.body, creates_response=is_creation) if status < 300 else None
+            may_abort = status < 300 and self.call.is_generation
+            abort = abort_in(self.body, creates_response=is_creation) if may_abort else None
         if abort is not None:
-            return Wrong(abort, is_abort=True)
+            return Wrong(abort, "refusal", is_abort=True)
         if status in (502, 504):
-            return Wrong(f"status {status}", "timeout" if status == 504 else "disconnect")
+            return Wrong(f"status {status}", "error", "timeout" if status == 504 else "disconnect")
         if self._sender.fault_on is not None and self._sender.fault_on(self.reply()):
-            return Wrong(f"fault_on names its reply, of status {status}")
-        return Wrong(f"status {status}", may_be_answer=True) if status >= 500 else None
+            return Wrong(f"fault_on names its reply, of status {status}", "refusal")
+        if status in (401, 403) and self.call.idempotent:  # one instance's key may have expired
+            return Wrong(f"status {status}", "refusal", may_be_answer=True)
+        return Wrong(f"status {status}", "error", may_be_answer=True) if status >= 500 else None
 
     async def _was_paused(self) -> bool:
         claim = self.lease.claim
         await on_loop(client.flush(claim.info))  # the news of a pause may be on its way
-        return claim.holds.may_have_aborted(self._sent_at)
+        return claim.holds.may_have_aborted(self.sent_at)
 
     async def _confirm_end(self, ending: bytes) -> None:
         """A reply with no length ends when the connection does, so a death looks like its end."""

@@ -13,21 +13,27 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from envpool_mgr._errors import ConfigError, InstanceLost
+from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import seconds
 
 _NO_JSON: Any = object()
+_GENERATING = ("/completions", "/generate", "/generate_stream", "/responses")
+_RPC_NAME = re.compile(rb'"(?:method|name)":\s*"([\w./-]{1,100})"')
 
 
 class Call:
-    """A request that can be sent any number of times."""
+    """A request that can be sent any number of times.
+
+    `is_tool` is for a rollout's call: what comes of it is scored, so a failure needs proof.
+    """
 
     __slots__ = (
         "body",
         "content_type",
         "headers",
         "idempotent",
+        "is_tool",
         "method",
         "pin",
         "target",
@@ -46,6 +52,7 @@ class Call:
         idempotent: bool = False,
         timeout: float | None = None,
         pin: str | None = None,
+        is_tool: bool = False,
     ) -> None:
         if not path.startswith("/"):
             raise ConfigError(
@@ -66,12 +73,20 @@ class Call:
         self.body = data.encode() if isinstance(data, str) else data
         self.idempotent = idempotent
         self.timeout = None if timeout is None else seconds("timeout", timeout)
-        self.pin = pin
+        self.pin, self.is_tool = pin, is_tool
 
     @property
     def route(self) -> str:
         """Calls with the same route are of one kind. What has a digit in it may be an id."""
-        return f"{self.method} {_route(self.target)}"
+        route = _route(self.method, self.target)
+        if self.is_tool and self.body and b'"jsonrpc"' in self.body:  # MCP has one path for all
+            return f"{route} {_RPC_NAME.findall(self.body)[:2]}"
+        return route
+
+    @property
+    def is_generation(self) -> bool:
+        """Only a model server's replies can be aborted. An error in another's is its answer."""
+        return not self.is_tool and self.target.partition("?")[0].rstrip("/").endswith(_GENERATING)
 
     @property
     def creates_response(self) -> bool:
@@ -95,9 +110,9 @@ def _quoted(path: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _route(target: str) -> str:
+def _route(method: str, target: str) -> str:
     parts = target.partition("?")[0][:200].split("/")
-    return "/".join("*" if re.search(r"\d", part) else part for part in parts)
+    return f"{method} " + "/".join("*" if re.search(r"\d", part) else part for part in parts)
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -122,21 +137,23 @@ class Reply(msgspec.Struct, frozen=True):
         return self.body.decode(errors="replace")
 
 
+class UnprovedReply(Reply, frozen=True):
+    """A wrong reply of which nobody knows whether the request or the server is to blame."""
+
+
 ReplyRule = Callable[[Reply], object]
-
-
-class NotSent(InstanceLost):
-    """The instance was lost before the request had reached it."""
 
 
 class Wrong(NamedTuple):
     """What is the matter with a reply."""
 
     detail: str
+    symptom: Literal["busy", "refusal", "error"]
     kind: FaultKind = "bad_data"
     is_abort: bool = False
     # A healthy server might say this too, so without a second opinion the caller gets it.
     may_be_answer: bool = False
+    retry_after: float | None = None
 
 
 @dataclass(eq=False)
@@ -144,11 +161,10 @@ class Missed(Exception):
     """An attempt gave no reply for the caller.
 
     `how` is "refused" if no connection could be made, "stale" if the server had closed it before
-    the request came, "starved" if this process could not open one, and "busy" for 429 and 503.
-    Only after "lost", and after a "wrong" reply, may the request have run.
+    the request came, and "starved" if this process could not open one. Only after "lost", and
+    after a "wrong" part of a stream, may the request have run.
     """
 
-    how: Literal["refused", "stale", "starved", "busy", "lost", "wrong"]
+    how: Literal["refused", "stale", "starved", "lost", "wrong"]
     detail: str
     kind: FaultKind = "disconnect"
-    retry_after: float | None = None

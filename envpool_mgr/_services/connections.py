@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 
+from envpool_mgr._backends.endpoint import Endpoint
 from envpool_mgr._errors import require_private
 
 # Less than any common server keeps an idle connection.
@@ -72,6 +73,20 @@ class _Connector(aiohttp.TCPConnector):
         connection = await super().connect(*args, **kwargs)
         current_watch.get().attach(connection.transport)
         return connection
+
+
+async def answers_at_all(session: aiohttp.ClientSession, at: Endpoint, seconds: float) -> bool:
+    """Whether a server gives any reply, if only an error, to a request that asks for no work."""
+    watch, limit = ConnectionWatch(), aiohttp.ClientTimeout(total=seconds)
+    token = current_watch.set(watch)
+    try:
+        async with session.options(at.url, timeout=limit, allow_redirects=False):
+            return True
+    except (aiohttp.ClientError, asyncio.TimeoutError):
+        return False
+    finally:
+        current_watch.reset(token)
+        watch.close()
 
 
 def open_session(*, verbatim: bool) -> aiohttp.ClientSession:

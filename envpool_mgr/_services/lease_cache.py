@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from envpool_mgr._core.events import Outcome, Preference
+from envpool_mgr._clock import now
+from envpool_mgr._core.events import Accused, InstanceId, Outcome, Preference
 from envpool_mgr._errors import PoolUnavailable
 from envpool_mgr._loop_thread import call_from_thread, on_loop
 from envpool_mgr._observe import summary
 from envpool_mgr._observe.counts import Tally
+from envpool_mgr._observe.incidents import Incident
 from envpool_mgr._pool import client
 from envpool_mgr._pool.client import Claim
 from envpool_mgr._pool.info import PoolInfo
@@ -24,17 +27,30 @@ _SWEEP_SECONDS = 0.002
 _VOUCH_SECONDS = 0.1
 _MOST_WATCH_SECONDS = 0.25
 
+logger = logging.getLogger("envpool_mgr.services")
+
 
 class CachedLease:
-    """A lease, and the attempts on the loop that must hear if it is lost."""
+    """A lease, and the attempts on the loop that must hear if it is lost.
 
-    __slots__ = ("claim", "is_awaited", "listeners", "may_pass_on", "times", "vouched_at")
+    One that `is_spent` has its instance restarted when it goes back.
+    """
+
+    __slots__ = (
+        "claim",
+        "is_awaited",
+        "is_spent",
+        "listeners",
+        "may_pass_on",
+        "times",
+        "vouched_at",
+    )
 
     def __init__(self, claim: Claim, times: CallTimes, *, may_pass_on: bool) -> None:
         self.claim, self.times = claim, times
         self.may_pass_on = may_pass_on
         self.listeners: set[Callable[[], None]] = set()
-        self.vouched_at = 0.0
+        self.vouched_at, self.is_spent = 0.0, False
         # What the pool has last been told.
         self.is_awaited = False
 
@@ -44,8 +60,8 @@ class CachedLease:
 
     def vouch(self) -> None:
         """Tells the pool that a lease which is not yet going back has had an answer."""
-        if (now := time.monotonic()) > self.vouched_at + _VOUCH_SECONDS:
-            self.vouched_at = now
+        if now() > self.vouched_at + _VOUCH_SECONDS:
+            self.vouched_at = now()
             self.claim.vouch()
 
 
@@ -54,14 +70,16 @@ class LeaseCache:
     next one, until the pool says that others wait or that its instances have changed.
 
     Args:
-        on_overdue: Hears from time to time of the leases whose instances have gone silent.
+        on_awaited: Hears from time to time of the leases on which a call waits.
     """
 
-    def __init__(self, info: PoolInfo, on_overdue: Callable[[set[CachedLease]], None]) -> None:
-        self.info, self._on_overdue = info, on_overdue
+    def __init__(self, info: PoolInfo, on_awaited: Callable[[list[CachedLease]], None]) -> None:
+        self.info, self._on_awaited = info, on_awaited
         self._watcher: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._reuses = not (info.recycles or info.single_use)  # both count leases
+        # Each instance is one holder's alone, and the pool can restart it.
+        self.is_disposable = info.capacity == 1 and not info.attached
         self._in_use: set[CachedLease] = set()
         self._idle: list[CachedLease] = []
         self._idle_since_last_sweep = 0
@@ -105,6 +123,8 @@ class LeaseCache:
         if lease not in self._in_use:
             return
         self._in_use.remove(lease)
+        if lease.is_spent:
+            outcome = "worn" if outcome in ("worked", "unused") else "broken"
         if outcome == "worked" and lease.may_pass_on and lease.claim.is_reusable:
             self._idle.append(lease)
             self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
@@ -113,6 +133,29 @@ class LeaseCache:
             lease.claim.hand_back("worked" if is_spent else outcome, detail)
         if not self._in_use:
             self._release_idle(len(self._idle))
+
+    def report(self, lease: CachedLease, kind: str, detail: str) -> None:
+        """Logs, counts and journals a fault."""
+        name, claim = self.info.name, lease.claim
+        logger.warning("Fault in %r: %s on slot %d: %s.", name, kind, claim.slot, detail)
+        self.tally.counts.faults[kind] += 1
+        incident = Incident(
+            time=time.time(),
+            pool=name,
+            event="fault",
+            kind=kind,
+            detail=detail,
+            slot=claim.slot,
+            generation=claim.generation,
+            holder=claim.holder,
+            operation="request",
+        )
+        client.report(self.info, self.tally, incident)
+
+    def replace(self, instance: InstanceId, why: str) -> None:
+        """Has an instance restarted at once, if the pool has launched it."""
+        if not self.info.attached:
+            client.accuse(self.info, Accused(instance, "stale", why))
 
     def holds(self, lease: CachedLease) -> bool:
         return lease in self._in_use
@@ -144,8 +187,7 @@ class LeaseCache:
             if lease.is_awaited != bool(lease.listeners):
                 lease.is_awaited = not lease.is_awaited
                 lease.claim.set_awaited(lease.is_awaited)
-        if overdue := {lease for lease in self._in_use if lease.claim.is_overdue}:
-            self._on_overdue(overdue)
+        self._on_awaited([lease for lease in self._in_use if lease.is_awaited])
         if self._in_use:
             self._watch_soon()
 

@@ -18,11 +18,10 @@ from envpool_mgr._pool.lease import Lease
 from envpool_mgr._pool.pool import Pool, info_of
 from envpool_mgr._pool.updates import Update
 from envpool_mgr._services.broadcasts import Broadcasts
-from envpool_mgr._services.calls import Call, Reply
+from envpool_mgr._services.calls import Call, Reply, ReplyRule
 from envpool_mgr._services.dispatcher import Dispatcher, Limits
-from envpool_mgr._services.resuming import ResumingServer
 from envpool_mgr._services.room import Share
-from envpool_mgr._services.sticky import StickyServer
+from envpool_mgr._services.sticky import Prepare, StickyServer
 from envpool_mgr._verbs import CallOptions, HttpVerbs
 
 if TYPE_CHECKING:
@@ -74,10 +73,7 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         self._dispatcher: Dispatcher | None = None
 
     async def request(self, method: str, path: str, **options: Unpack[CallOptions]) -> Reply:
-        call = Call(method, path, **options)
-        if update := self._broadcasts.update_for(call):
-            return await self._broadcast(update)
-        return (await self._open().send(call)).reply()
+        return await self._send(Call(method, path, **options))
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -90,29 +86,17 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         async with self._reply_to(Call(method, path, **options), True, None) as reply:
             yield reply
 
-    @contextlib.asynccontextmanager
-    async def sticky(
+    def sticky(
         self, *, resume: bool = False, resume_key: Callable[[Reply], object] | None = None
-    ) -> AsyncIterator[StickyServer]:
+    ) -> contextlib.AbstractAsyncContextManager[StickyServer]:
         """Keeps one instance for the block, for calls that build on each other.
 
         Args:
             resume: If the instance fails, replay the calls on another, verify them, and go on. A
-                call that brings that one down too raises `PoisonInput`.
+                call that is proved to bring instances down raises `PoisonInput`.
             resume_key: Picks what must match of a `Reply`, beside its status. By default its body.
         """
-        _check_rule("resume_key", resume_key)
-        dispatcher, patience = self._open(), self._limits.acquire_timeout
-        lease = await dispatcher.leases.take(patience)
-        server = (
-            ResumingServer(dispatcher, lease, resume_key, patience)
-            if resume
-            else StickyServer(dispatcher, lease)
-        )
-        try:
-            yield server
-        finally:
-            server._close()
+        return self._sticky(resume=resume, resume_key=resume_key)
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
@@ -149,6 +133,32 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         vars(copy).update(vars(self), _dispatcher=None)
         return copy
 
+    async def _send(self, call: Call) -> Reply:
+        if update := self._broadcasts.update_for(call):
+            return await self._broadcast(update)
+        return (await self._open().send(call)).reply()
+
+    @contextlib.asynccontextmanager
+    async def _sticky(
+        self,
+        *,
+        resume: bool,
+        resume_key: ReplyRule | None,
+        prepare: Prepare | None = None,
+        restarts: bool = False,
+    ) -> AsyncIterator[StickyServer]:
+        """`prepare` gets each instance first. With `restarts`, a used one is restarted after."""
+        _check_rule("resume_key", resume_key)
+        dispatcher = self._open()
+        server = StickyServer(
+            dispatcher, resume=resume, resume_key=resume_key, prepare=prepare, restarts=restarts
+        )
+        try:
+            await dispatcher.settle(server._session)
+            yield server
+        finally:
+            server._close()
+
     @contextlib.asynccontextmanager
     async def _reply_to(
         self, call: Call, may_stream: bool, share: Share | None
@@ -162,7 +172,7 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
             yield StreamedReply(attempt.reply(), None)
             return
         try:
-            yield StreamedReply(attempt.reply(), lambda: dispatcher.read(attempt, call))
+            yield StreamedReply(attempt.reply(), lambda: dispatcher.read(attempt))
         finally:
             dispatcher.finish(attempt)
 

@@ -2,8 +2,11 @@
 
 import itertools
 
+import pytest
+
 from envpool_mgr._core import commands, events
 from envpool_mgr._core.events import Accused, Preference
+from envpool_mgr._core.experiment import Finding, verdict
 from tests.core.bench import Bench, failing
 
 
@@ -102,6 +105,44 @@ def test_late_probes_spare_an_instance_only_while_a_call_waits_on_it():
     bench.send(events.Awaited(ticket, is_awaited=False))
     bench.wait(4)
     assert restarts(bench) == [(0, "unresponsive")]
+
+
+def test_a_server_that_is_seen_to_answer_stays_in_service_through_late_probes():
+    bench = Bench(size=1, capacity=2)
+    bench.send(events.Awaited(bench.lease(), is_awaited=True))
+    bench.fails = failing(commands.Probe, result=None)
+    bench.wait(4)
+    assert (bench.slots[0].state, len(bench.all(commands.Overdue))) == ("suspect", 1)
+    for _ in range(5):
+        accuse(bench, 0, "slow")
+        bench.wait(6)
+        assert bench.slots[0].in_service
+    bench.wait(10)
+    assert not bench.slots[0].in_service
+
+
+CONTROLLED = {"was_alone": True, "worked_before": True}
+TWICE, CROWDED = [Finding(name, "cut", was_alone=True) for name in "ab"], Finding("b", "cut")
+
+
+@pytest.mark.parametrize(
+    ("findings", "expected"),
+    [
+        ([], "try again"),
+        ([*TWICE, Finding("c", None)], "instance"),
+        ([*TWICE, Finding("c", "cut", **CONTROLLED)], "input"),
+        ([*TWICE, Finding("c", "cut", was_alone=True)], "try again"),
+        ([*TWICE, Finding("c", "cut", worked_before=True)], "try again"),
+        ([*TWICE, Finding("c", "silence", **CONTROLLED)], "try again"),
+        ([*TWICE, Finding("a", "cut", **CONTROLLED)], "try again"),
+        ([TWICE[0], CROWDED, Finding("c", "cut", **CONTROLLED)], "try again"),
+        ([CROWDED, Finding("b", "cut", **CONTROLLED, worked_after=True)], "input"),
+        ([Finding("b", "cut", **CONTROLLED, worked_after=True)], "try again"),
+        ([CROWDED] * 8, "unknown"),
+    ],
+)
+def test_an_input_is_blamed_only_when_it_fails_again_alone_after_a_control(findings, expected):
+    assert verdict(findings) == expected
 
 
 def test_an_update_of_twelve_minutes_is_no_fault():

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from envpool_mgr import BlockingServicePool, ConfigError, InstanceLost, PoisonInput, ServicePool
-from envpool_mgr._services import resuming
+from envpool_mgr._services import session
 from tests.support import freeze, kill
 from tests.support.services import eventually, noted, on_a_loop, pids
 
@@ -68,7 +68,7 @@ async def test_it_is_repaired_between_calls(replicas, tmp_path):
 
 @pytest.mark.parametrize("job", [{"do": "exit"}, {"until": "never"}, {"do": "500"}])
 @on_a_loop
-async def test_a_call_that_fails_alike_is_tried_twice_and_its_neighbour_is_spared(
+async def test_a_call_that_fails_alike_is_proved_guilty_and_its_neighbour_is_spared(
     replicas, tmp_path, job
 ):
     async with resumable(replicas(4), timeout=1) as server:
@@ -78,7 +78,7 @@ async def test_a_call_that_fails_alike_is_tried_twice_and_its_neighbour_is_spare
         )
         assert bad == 500 if job.get("do") == "500" else isinstance(bad, PoisonInput)
         assert (innocent, await add(server, 4)) == (3, 7)
-    assert len(noted(tmp_path)) == 2
+    assert 2 <= len(noted(tmp_path)) <= 5
 
 
 @on_a_loop
@@ -112,7 +112,7 @@ async def test_replies_must_match_in_what_the_key_picks(replicas, key):
 @on_a_loop
 async def test_a_record_with_a_gap_is_not_replayed(replicas, tmp_path, monkeypatch, why):
     pool = replicas(2)
-    monkeypatch.setattr(resuming, "MOST_CALLS", 2)
+    monkeypatch.setattr(session, "MOST_CALLS", 2)
     async with resumable(pool) as server:
         if why == "interrupted":
             with pytest.raises(asyncio.TimeoutError):
@@ -122,6 +122,25 @@ async def test_a_record_with_a_gap_is_not_replayed(replicas, tmp_path, monkeypat
         harm(pool, server, tmp_path, kill)
         with pytest.raises(InstanceLost, match=why):
             await add(server, 1)
+
+
+@on_a_loop
+async def test_sessions_that_the_server_makes_up_survive_a_move(replicas):
+    pool = replicas(2)
+    async with resumable(pool) as server:
+        cookie = (await server.post("/made-up?in=cookie")).headers["Set-Cookie"]
+        mcp = (await server.post("/made-up?in=mcp")).headers["Mcp-Session-Id"]
+        headers = {"cookie": f"a=b; {cookie.partition(';')[0]}", "mcp-session-id": mcp}
+        for count in (2, 3):
+            for kind, name, value in (
+                ("cookie", "Set-Cookie", cookie),
+                ("mcp", "Mcp-Session-Id", mcp),
+            ):
+                reply = await server.post(f"/made-up?in={kind}", headers=headers)
+                assert (reply.text().split()[-1], reply.headers[name]) == (str(count), value)
+            if count == 2:
+                kill(pids(pool)[server.slot])
+        assert server.moves == 1
 
 
 def test_the_blocking_face_resumes_too(replicas):

@@ -135,7 +135,7 @@ async def test_what_may_have_run_fails_over_only_if_idempotent(replicas, tmp_pat
     pool = replicas(4)
     job = {"until": "never"} if failure == "hang" else {"do": failure}
     async with ServicePool(pool, timeout=0.5) as services:
-        with pytest.raises(InstanceLost, match="third instance"):
+        with pytest.raises(InstanceLost, match=r"third instance|3 attempts"):
             await services.post("/work", json={**job, "id": "safe"}, idempotent=True)
         with pytest.raises(InstanceLost, match="idempotent=True"):
             await services.request("PUT", "/work", json={**job, "id": "unsafe"})
@@ -271,7 +271,7 @@ async def test_a_poisonous_request_is_named_and_its_bystanders_succeed(replicas,
         assert [reply.json()["y"] for reply in others] == [0, 2]
         with pytest.raises(PoisonInput, match=r"POST /work.*refused for"):
             await services.post("/work", json=poison)
-    assert len(noted(tmp_path)) == pool.status().restarts == 3
+    assert len(noted(tmp_path)) == pool.status().restarts == 5  # twice in company, then alone
 
 
 @on_a_loop

@@ -248,6 +248,16 @@ async def test_an_abort_that_cannot_be_repeated_raises(replicas, tmp_path):
     assert len(noted(tmp_path)) == 1
 
 
+@on_a_loop
+async def test_an_error_in_a_tools_stream_is_its_answer(replicas):
+    pool, text = replicas(1), events({"jsonrpc": "2.0", "error": {"message": "NameError"}})
+    async with ServicePool(pool) as services:
+        assert (await services.post("/tool", json={"good": text}, idempotent=True)).text() == text
+        async with services.stream("POST", "/tool", json={"good": text}) as reply:
+            assert b"".join([part async for part in reply]).decode() == text
+    assert faults(pool) == 0
+
+
 def has_no_score(reply):
     return reply.json().get("score", 0) is None
 

@@ -97,6 +97,19 @@ async def sandbox(request):
     return web.json_response({"total": totals[job["session"]]})
 
 
+async def made_up(request):
+    """Counts the calls of a session whose id it makes up, in a cookie or as MCP does."""
+    kind = request.query["in"]
+    known = request.cookies.get("id") if kind == "cookie" else request.headers.get("Mcp-Session-Id")
+    if known is not None and known not in totals:
+        raise web.HTTPNotFound
+    session = known or os.urandom(8).hex()
+    totals[session] += 1
+    events = f": ping {time.time()}\n\nid: {PID}\ndata: {totals[session]}\n\n"
+    names = {"cookie": ("Set-Cookie", f"id={session}; Path=/"), "mcp": ("Mcp-Session-Id", session)}
+    return web.Response(text=events, content_type="text/event-stream", headers=[names[kind]])
+
+
 async def canned(request):
     """Answers with the job's `good` text, or with its `bad` one if it aborts."""
     job = await request.json()
@@ -215,12 +228,13 @@ async def main():
     app.router.add_route("*", "/work", work)
     app.router.add_post("/v1/chat/completions", chat)
     app.router.add_post("/policy/v1/chat/completions", policy)
-    for path in ("/generate", "/v1/completions", "/v1/responses"):
+    for path in ("/generate", "/v1/completions", "/v1/responses", "/tool"):
         app.router.add_post(path, canned)
     for route in ("pause", "resume", "update_weights", "reload", "load_lora_adapter"):
         app.router.add_post(f"/{route}", update)
     app.router.add_post("/v1/unload_lora_adapter", update)
     app.router.add_post("/sandbox", sandbox)
+    app.router.add_post("/made-up", made_up)
     app.router.add_post("/policy/inference/v1/generate", tokens)
     app.router.add_get("/current", current)
     app.router.add_route("*", r"/{path:[\s\S]*}", echo)
