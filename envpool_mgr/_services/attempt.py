@@ -86,6 +86,11 @@ class Attempt:
         return "silence" if self.missed.kind == "timeout" else "cut"
 
     @property
+    def is_generation(self) -> bool:
+        """Only a model server's replies can be aborted. An error in another's is its answer."""
+        return not self.call.is_tool and routes.generates(self.call)
+
+    @property
     def detail(self) -> str:
         trouble = self.missed or self.wrong
         return trouble.detail if trouble else "it was answered"
@@ -109,14 +114,14 @@ class Attempt:
         times.under_way[self] = self.began
         try:
             with self.deadline:
-                while claim.holds.is_asleep and routes.needs_the_model(self._call):
+                while claim.holds.is_asleep and routes.needs_the_model(self.call):
                     await asyncio.sleep(0.05)  # work would end a server that has no memory
                 response = await self._request()
                 if response.status == 401 and self._note_challenge():
                     self.close()
                     response = await self._request()
                 is_stream = response.status < 400 and _is_stream(response)
-                if is_stream and self.call.is_generation:
+                if is_stream and self.is_generation:
                     self._stream = StreamWatch(creates_response=self.call.creates_response)
                 if not self._took_whole(response.content):
                     await self._read_body(response.content, may_stream and is_stream)
@@ -233,7 +238,7 @@ class Attempt:
             whole.feed(self.body + b"\n")
             abort = whole.abort
         else:
-            may_abort = status < 300 and self.call.is_generation
+            may_abort = status < 300 and self.is_generation
             abort = abort_in(self.body, creates_response=is_creation) if may_abort else None
         if abort is not None:
             return Wrong(abort, "refusal", is_abort=True)

@@ -18,7 +18,6 @@ from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import seconds
 
 _NO_JSON: Any = object()
-_GENERATING = ("/completions", "/generate", "/generate_stream", "/responses")
 _RPC_NAME = re.compile(rb'"(?:method|name)":\s*"([\w./-]{1,100})"')
 
 
@@ -82,11 +81,6 @@ class Call:
         if self.is_tool and self.body and b'"jsonrpc"' in self.body:  # MCP has one path for all
             return f"{route} {_RPC_NAME.findall(self.body)[:2]}"
         return route
-
-    @property
-    def is_generation(self) -> bool:
-        """Only a model server's replies can be aborted. An error in another's is its answer."""
-        return not self.is_tool and self.target.partition("?")[0].rstrip("/").endswith(_GENERATING)
 
     @property
     def creates_response(self) -> bool:

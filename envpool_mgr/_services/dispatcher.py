@@ -298,7 +298,7 @@ class Dispatcher:
             return
         if (
             symptom == "silence"
-            and attempt.call.is_generation
+            and attempt.is_generation
             and await self._side_calls.is_healthy(attempt)
         ):
             request.may_repeat = False  # it would take as long anywhere
