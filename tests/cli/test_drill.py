@@ -73,7 +73,7 @@ def test_it_strikes_an_envs_own_simulator_alone(drill):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["drill --faults 1", "evaluate --policy random --seeds 9"])
+@pytest.mark.parametrize("command", ["drill --faults 1", "evaluate --policy random --seeds 12"])
 def test_fault_on_names_an_exception(tmp_path, command):
     argv = [*command.split(), "tests.support.owning:Failing"]
     assert "Severed" in cli(tmp_path, *argv, status=1, TMPDIR=str(tmp_path))

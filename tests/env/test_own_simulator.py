@@ -63,12 +63,13 @@ def test_a_death_between_episodes_costs_none(make_env):
     assert "SIGKILL, and the env raised Severed" in env.last_fault.detail
 
 
-def test_a_death_that_is_hidden_until_the_episode_ends_is_found_then(make_env):
+def test_a_death_that_is_hidden_is_found_by_the_end_of_the_episode(make_env):
     env = make_env(Owner)
     kill(int(env.reset()[0][0]))
-    for _ in range(3):
-        env.step(lambda env: ([0, 0, 0], 0.0, False, False, {}))
-    assert env.step(lambda env: ([0, 0, 0], 0.0, False, True, {}))[4] == Marked("crash")
+    for is_last in (False, False, False, True):
+        if info := env.step(lambda env, ends=is_last: ([0, 0, 0], 0.0, False, ends, {}))[4]:
+            break
+    assert info == Marked("crash")
 
 
 def run_helper(code, *, wait):

@@ -114,7 +114,7 @@ class Redialler(Hider):
 
 
 class Failing(gym.Wrapper):
-    """Raises an exception of its own at every 50th step."""
+    """Raises an exception of its own at every 90th step, which no random episode reaches alone."""
 
     def __init__(self):
         super().__init__(gym.make("CartPole-v1"))
@@ -122,6 +122,6 @@ class Failing(gym.Wrapper):
 
     def step(self, action):
         self.steps += 1
-        if self.steps % 50 == 0:
+        if self.steps % 90 == 0:
             raise Severed("for no reason")
         return super().step(action)
