@@ -1,8 +1,9 @@
 """The private names that the adapters share. They ship in the same wheel, so these may change."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from envpool_mgr._backends.fault_rules import is_connection_error
 from envpool_mgr._backends.gpus import visible as visible_gpus
@@ -22,6 +23,7 @@ from envpool_mgr._env.spec.plan import EnvOptions
 from envpool_mgr._env.spec.recipe import Factory
 from envpool_mgr._errors import describe_error, require_private
 from envpool_mgr._evaluation.replaying import replaying
+from envpool_mgr._forks import private as close_in_forks
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
 from envpool_mgr._options import count, seconds
@@ -30,13 +32,14 @@ from envpool_mgr._pool.info import PoolInfo
 from envpool_mgr._pool.pool import info_of
 from envpool_mgr._references import resolve
 
-if TYPE_CHECKING:  # only for annotations, since it would load aiohttp
-    from envpool_mgr._services import StickyServer
+if TYPE_CHECKING:  # they load aiohttp, so `__getattr__` gets them on first use
+    from envpool_mgr._services import Call, StickyServer, UnprovedReply
 
 __all__ = [
     "CHALLENGE",
     "FAULT_KINDS",
     "TOKEN_VARIABLE",
+    "Call",
     "EnvOptions",
     "Factory",
     "FaultKind",
@@ -47,8 +50,10 @@ __all__ = [
     "PoolInfo",
     "SavesAgents",
     "StickyServer",
+    "UnprovedReply",
     "check_machine",
     "check_reach",
+    "close_in_forks",
     "confine_own",
     "count",
     "describe_error",
@@ -69,6 +74,12 @@ __all__ = [
     "this_machine",
     "visible_gpus",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("envpool_mgr._services"), name)
 
 
 def is_wrapped_inside(env: ResilientEnv, kind: type) -> bool:

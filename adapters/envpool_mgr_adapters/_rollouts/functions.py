@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
+import contextvars
 import inspect
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+import threading
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
-
-from envpool_mgr_adapters._rollouts.hold import Hold, Lost
-from envpool_mgr_adapters._rollouts.service import Service
-
-_SCORING_ATTEMPTS = 3
 
 
 def without_arguments(function: Callable[..., Any], hidden: Collection[str]) -> str:
@@ -26,31 +24,20 @@ def wanted_by(function: Callable[..., Any], available: Mapping[str, Any]) -> dic
     return {name: value for name, value in available.items() if takes_all or name in parameters}
 
 
-async def score(
-    service: Service,
-    function: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    limit: float | None,
-    *,
-    may_abstain: bool = False,
-) -> Any:
-    """Runs a reward function, again after an outage. Raises `Lost`, or the function's error."""
-    attempts = 0
-    while True:
-        attempts += 1
+async def in_thread(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    # A thread of its own: calls that hang would use up the loop's few.
+    future = concurrent.futures.Future[Any]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
         try:
-            async with Hold(service, for_scoring=True) as hold:
-                hold.finish_within(limit)
-                result = await hold.call(function, arguments)
-                return None if result is None and may_abstain else finite(function, result)
-        except Lost:
-            if not await hold.is_worth_a_rerun() or attempts == _SCORING_ATTEMPTS:
-                raise
+            future.set_result(function(**arguments))
+        except StopIteration as error:  # no asyncio future can carry it
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
 
-
-def finite(function: Callable[..., Any], result: Any) -> Any:
-    """`result`, if it is a score or several."""
-    scores = result.values() if isinstance(result, Mapping) else result
-    if not all(map(math.isfinite, scores if isinstance(scores, Iterable) else [scores])):
-        raise ValueError(f"{function.__name__} returned {result!r}, which is not a score.")
-    return result
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="envpool-tool", daemon=True).start()
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result

@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from envpool_mgr import Endpoint, Reply
 from envpool_mgr.extend import HttpVerbs
+from envpool_mgr_adapters._rollouts import loops
 
 if TYPE_CHECKING:
     from envpool_mgr_adapters._rollouts.hold import Hold
 
 
-class Server(HttpVerbs[Coroutine[Any, Any, Reply]]):
-    """Sends requests as a `ServicePool` does. An outage is noted even if you catch its error."""
+class _OfRollout:
+    def __init__(self, hold: Hold) -> None:
+        self._hold = hold
 
-    def __init__(self, hold: Hold, *, is_scoring: bool) -> None:
-        self._hold, self._is_scoring = hold, is_scoring
+    @property
+    def url(self) -> str:
+        """The rollout's own address, for any HTTP client. Its calls count as `request`'s do."""
+        return self._hold.address.url
 
     @property
     def endpoint(self) -> Endpoint:
-        """The rollout's instance, for a client of your own. Such a rollout cannot resume."""
+        """The instance itself, for what is not HTTP. Such a rollout cannot resume."""
         return self._hold.show_endpoint()
 
     def fail(self, why: str) -> None:
         """Declares an outage. Whatever your function then returns or raises is not used."""
-        self._hold.fail(str(why), "bad_data")
+        self._hold.fail(str(why), "bad_data", "declared")
+
+
+class Server(_OfRollout, HttpVerbs[Coroutine[Any, Any, Reply]]):
+    """Sends requests as a `ServicePool` does. An outage is noted even if you catch its error."""
 
     async def request(self, method: str, path: str, **options: Any) -> Reply:
-        return await self._hold.request(method, path, options, is_scoring=self._is_scoring)
+        return await loops.requests.wait(self._hold.request(method, path, options))
 
 
-class BlockingServer(HttpVerbs[Reply]):
+class BlockingServer(_OfRollout, HttpVerbs[Reply]):
     """A `Server` without `await`, for a function that is not async."""
 
-    def __init__(self, server: Server, loop: asyncio.AbstractEventLoop) -> None:
-        self._server, self._loop = server, loop
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self._server.endpoint
-
-    def fail(self, why: str) -> None:
-        self._loop.call_soon_threadsafe(self._server.fail, why)  # before the function's result
-
     def request(self, method: str, path: str, **options: Any) -> Reply:
-        work = self._server.request(method, path, **options)
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return loops.requests.run(self._hold.request(method, path, options))

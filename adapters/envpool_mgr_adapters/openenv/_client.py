@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from envpool_mgr import FAULT_KEY, Fault, InstanceLost, PoisonInput, ResilientEnv
+from envpool_mgr import FAULT_KEY, Fault, PoisonInput, ResilientEnv
 from envpool_mgr._for_adapters import EnvOptions
+from envpool_mgr_adapters._rollouts.losses import RolloutLost
 from envpool_mgr_adapters.openenv._session import OpenEnvSession
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class GuardedOpenEnv:
         """`action` is a dict, or one of the env's own actions. After an error below, call `reset`.
 
         Raises:
-            InstanceLost: The episode is lost, and must not be scored.
+            RolloutLost: The episode is lost, and must not be scored.
             PoisonInput: With `resume`: this action brings its server down, each time.
         """
         observation, reward, terminated, _, result = self._env.step(action)
@@ -55,7 +56,8 @@ class GuardedOpenEnv:
             return StepResult(observation, float(reward), done=True)
         fault = self._env.last_fault
         assert fault is not None
-        raise (PoisonInput if fault.reproduced else InstanceLost)(f"The episode is cut: {fault}.")
+        why = f"The episode is cut: {fault}."
+        raise PoisonInput(why) if fault.reproduced else RolloutLost(why, "server")
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = self._env.get_wrapper_attr("state")

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import abc
-import logging
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from envpool_mgr import FAULT_KEY, Pool
+from envpool_mgr import FAULT_KEY, PoisonInput, Pool
 from envpool_mgr._for_adapters import needs_extra, seconds
 from envpool_mgr_adapters._rollouts import (
     LOST_METRIC,
     BlockingServer,
-    Lost,
+    Hold,
+    Losses,
+    RolloutLost,
     Service,
     as_service,
-    background,
+    loops,
 )
+from envpool_mgr_adapters._rollouts.episode import Episode
+from envpool_mgr_adapters._rollouts.losses import task_of
 
 with needs_extra("skyrl"):
     from skyrl_gym.envs.base_text_env import BaseTextEnv
 
-logger = logging.getLogger("envpool_mgr.skyrl")
-
 Conversation = list[dict[str, str]]
+
+# Each episode has an env of its own, so the count is the process's.
+losses = Losses()
 
 
 class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
@@ -32,6 +37,7 @@ class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
 
     An episode keeps one instance until it is done, fails, is closed or is dropped. After a loss
     `step` gives `done`, a reward of 0 and `metadata["envpool_fault"]`, and `MaskLost` masks it.
+    If `respond` raises `PoisonInput`, the episode ends with a reward of 0 that counts.
 
     Args:
         service: The servers.
@@ -46,8 +52,8 @@ class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
         self._service = as_service(service)
         self._step_timeout = seconds("step_timeout", step_timeout)
         self._idle_timeout = seconds("idle_timeout", idle_timeout)
-        self._episode: background.Episode | None = None
-        self._is_lost = False
+        self._episode: Episode | None = None
+        self._is_lost, self._task = False, ""
 
     def begin(self, prompt: Conversation, server: BlockingServer) -> tuple[Conversation, Any]:
         """Sets the server up for an episode, and returns what `init` would."""
@@ -59,42 +65,46 @@ class PooledTextEnv(BaseTextEnv, abc.ABC):  # type: ignore[misc]
 
     def init(self, prompt: Conversation) -> Any:
         self.close()
-        self._episode, self._is_lost = None, False
+        self._episode, self._is_lost, self._task = None, False, task_of(prompt)
         try:
-            return self._call(self.begin, prompt=prompt)
-        except Lost:
+            return self._call(Hold.set_up, self.begin, prompt=prompt)
+        except RolloutLost:
             return prompt, self._marker()
 
     def step(self, action: str) -> Any:
-        try:
-            output = self._call(self.respond, action=action)
-        except Lost:
-            return {"observations": [], "reward": 0.0, "done": True, "metadata": self._marker()}
+        output = {"observations": [], "reward": 0.0, "done": True, "metadata": {}}
+        with contextlib.suppress(RolloutLost, PoisonInput):
+            output = self._call(Hold.call, self.respond, action=action)
         if output["done"]:
             self.close()
+        if marker := self._marker():
+            return {"observations": [], "reward": 0.0, "done": True, "metadata": marker}
         return output
 
     def close(self) -> None:
         if self._episode is not None:
-            background.run(self._episode.end())
+            loops.functions.run(self._episode.end())
+            self._marker()
 
     def get_metrics(self) -> dict[str, Any]:
         return {LOST_METRIC: float(self._is_lost)}
 
-    def _call(self, function: Callable[..., Any], **arguments: Any) -> Any:
+    def _call(self, how: Any, function: Callable[..., Any], **arguments: Any) -> Any:
         if self._episode is None:
-            self._episode = background.Episode(self._service, self._idle_timeout)
+            self._episode = Episode(self._service, self._idle_timeout)
             weakref.finalize(self, self._episode.end_soon).atexit = False
         try:
-            return background.run(self._episode.call(function, arguments, self._step_timeout))
+            work = self._episode.do(lambda hold: how(hold, function, arguments, self._step_timeout))
+            return loops.functions.run(work)
         except BaseException:
             self.close()  # SkyRL would not
             raise
 
     def _marker(self) -> dict[str, str]:
-        assert self._episode is not None
-        why = str(self._episode.hold.loss)
+        """Empty unless the episode is lost, which it then notes."""
+        if self._episode is None or (loss := self._episode.hold.loss) is None:
+            return {}
         if not self._is_lost:
-            logger.warning("An episode was lost: %s", why)
+            losses.note(self._task, loss, "is masked")
         self._is_lost = True
-        return {FAULT_KEY: "disconnect", f"{FAULT_KEY}_detail": why}
+        return {FAULT_KEY: "disconnect", f"{FAULT_KEY}_detail": str(loss)}

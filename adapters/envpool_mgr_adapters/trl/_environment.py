@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from envpool_mgr import ConfigError, Pool
-from envpool_mgr_adapters._rollouts import Lost, Service, as_service, background
+from envpool_mgr_adapters._rollouts import Grader, Hold, RolloutLost, Service, as_service, loops
+from envpool_mgr_adapters._rollouts.episode import Episode
 from envpool_mgr_adapters._rollouts.functions import without_arguments
 
 _IDLE_SECONDS = 24 * 3600.0
@@ -30,7 +31,7 @@ class PooledEnvironment:
 
     service: Service | Pool
     tool_timeout: float = 600.0
-    _episode: background.Episode | None = None
+    _episode: Episode | None = None
     _is_in_method = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -49,8 +50,8 @@ class PooledEnvironment:
             self._begin()
 
     @property
-    def _loss(self) -> str | None:
-        return self._episode.hold.loss if self._episode else None
+    def _hold(self) -> Hold | None:
+        return self._episode and self._episode.hold
 
     def _begin(self) -> None:
         self._end()
@@ -65,19 +66,21 @@ class PooledEnvironment:
                     f"{room}. Raise its max_size or capacity, or set sticky=False."
                 )
             _holding[self] = service
-        self._episode = background.Episode(service, _IDLE_SECONDS)
+        self._episode = Episode(service, _IDLE_SECONDS)
         self._finalizer = weakref.finalize(self, self._episode.end_soon)
         self._finalizer.atexit = False
 
     def _end(self) -> None:
         if self._episode is not None and self._finalizer.detach():
             _holding.pop(self, None)
-            background.run(self._episode.end())
+            loops.functions.run(self._episode.end())
 
-    def _work(self, method: Callable[..., Any], arguments: dict[str, Any], **how: Any) -> Any:
+    def _work(self, method: Callable[..., Any], arguments: dict[str, Any], how: Any) -> Any:
+        """`how` takes the hold, the function, its arguments and its time limit."""
         if self._episode is None:
             raise ConfigError("Call reset() first.")
-        return self._episode.call(method.__get__(self), arguments, self.tool_timeout, **how)
+        bound = method.__get__(self)
+        return self._episode.do(lambda hold: how(hold, bound, arguments, self.tool_timeout))
 
 
 def _as_tool(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,7 +88,7 @@ def _as_tool(method: Callable[..., Any]) -> Callable[..., Any]:
         return method
 
     async def tool(self: PooledEnvironment, **arguments: Any) -> Any:  # TRL runs these side by side
-        return await background.run_from_loop(self._work(method, arguments))
+        return await loops.functions.wait(self._work(method, arguments, Hold.call))
 
     signature = inspect.signature(method)
     shown = [parameter for name, parameter in signature.parameters.items() if name != "server"]
@@ -102,7 +105,7 @@ def _as_reset(method: Callable[..., Any]) -> Callable[..., Any]:
         if self._is_in_method:  # from a subclass's
             return method(self, **row)
         self._begin()
-        return _blocking(self, method, row)
+        return _blocking(self, method, row, Hold.set_up)
 
     return reset
 
@@ -111,19 +114,19 @@ def _as_reward(method: Callable[..., Any]) -> Callable[..., Any]:
     def get_reward(self: PooledEnvironment, **arguments: Any) -> Any:
         if self._is_in_method:
             return method(self, **arguments)
-        return _blocking(self, method, arguments, is_scoring=True)
+        return _blocking(self, method, arguments, Grader(self.service, may_abstain=True).score_on)
 
     return get_reward
 
 
 def _blocking(
-    env: PooledEnvironment, method: Callable[..., Any], arguments: dict[str, Any], **how: Any
+    env: PooledEnvironment, method: Callable[..., Any], arguments: dict[str, Any], how: Any
 ) -> Any:
     """None after a loss, of which the trainer will hear."""
     env._is_in_method = True
     try:
-        with contextlib.suppress(Lost):
-            return background.run(env._work(method, arguments, **how))
+        with contextlib.suppress(RolloutLost):
+            return loops.functions.run(env._work(method, arguments, how))
     finally:
         env._is_in_method = False
     return None

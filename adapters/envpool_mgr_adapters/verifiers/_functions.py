@@ -35,7 +35,7 @@ class Tool:
         self.parameters = self._arguments.json_schema()
 
     async def run(self, hold: Hold, arguments: Any, context: Any, timeout: float | None) -> Any:
-        """Raises `Lost` for an outage. Any other error is the tool's own."""
+        """Raises `RolloutLost` for an outage. Any other error is the tool's own."""
         if not isinstance(arguments, dict):
             raise ValueError(f"The arguments of {self.name} must be a JSON object.")
         try:

@@ -5,19 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any, ClassVar
 
 import pydantic
 import verifiers.v1 as vf
+from verifiers.v1.clients import train
+from verifiers.v1.dialects.chat import ModdedChatCompletion
 from verifiers.v1.mcp import SharedToolServer, serve_shared
 from verifiers.v1.runtimes import runtime_is_local
 
-from envpool_mgr_adapters._rollouts import LOST_METRIC, Hold, Lost, Service, as_service
+from envpool_mgr import PoisonInput
+from envpool_mgr_adapters import _rollouts
+from envpool_mgr_adapters._patching import patch_function, patch_method
+from envpool_mgr_adapters._rollouts import Hold, Losses, Reruns, Service, as_service
 from envpool_mgr_adapters._rollouts.functions import wanted_by
+from envpool_mgr_adapters._rollouts.losses import check_run, metrics_of
 from envpool_mgr_adapters._rollouts.policy import OUTAGE_TIMEOUT
+from envpool_mgr_adapters.verifiers._endings import name_as_stop, with_known_endings
 from envpool_mgr_adapters.verifiers._functions import Tool, tools_by_name
 from envpool_mgr_adapters.verifiers.v1._harness import PooledHarness
 from envpool_mgr_adapters.verifiers.v1._rollout import (
@@ -27,8 +34,6 @@ from envpool_mgr_adapters.verifiers.v1._rollout import (
     RolloutLost,
     running,
 )
-
-logger = logging.getLogger("envpool_mgr.verifiers")
 
 Trace = vf.Trace[Any, Any, Any]
 Task = vf.Task[Any, Any, Any]
@@ -53,6 +58,13 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
 
     _serving: ClassVar[int] = 0
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._losses = Losses()
+        # How its episodes have ended, by the cause of their loss or None, and the last such loss.
+        self._endings = Counter[str | None]()
+        self._last_loss: Exception | None = None
+
     async def run(self, task: Task, agents: vf.Agents) -> None:
         feedback = getattr(task, "feedback", None)
         if feedback is None:
@@ -65,7 +77,7 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
                 arguments = wanted_by(feedback, {"reply": segment.last_reply, "trace": trace})
                 try:
                     message = await rollout.hold.call(feedback, arguments, rollout.tool_limit)
-                except Lost:
+                except (_rollouts.RolloutLost, PoisonInput):  # the second is then scored
                     return
                 if message is None:
                     return
@@ -79,33 +91,35 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
         on_trace: Watcher | None = None,
         on_discard: Watcher | None = None,
     ) -> Episode:
-        losses: list[vf.Error] = []
-        reruns, patient_until = self.config.reruns, None
-        while True:
-            service = getattr(task, "service", None)
-            async with Hold(service and as_service(service)) as hold:
-                episode = await self._attempt(task, ctx, hold, on_trace, on_discard)
-            why = hold.loss or _outage_in(episode)
-            if why is None:
-                break
-            losses.append(vf.Error(type=RolloutLost.__name__, message=why))
-            if hold.loss is None and _model_status(episode) in (429, 503):
-                # Another harness has given up on the model, and can only start again.
-                patient_until = patient_until or time.monotonic() + self.config.outage_timeout
-                if time.monotonic() < patient_until:
-                    reruns += 1
-                    await asyncio.sleep(_OUTAGE_PAUSE)
-            is_last = not await hold.is_worth_a_rerun() or len(losses) > reruns
-            then = "It ends with an error" if is_last else "It is run again"
-            logger.warning("A rollout of task %s was lost. %s. Cause: %s", task.data.idx, then, why)
-            if is_last:
-                _void(episode, why)
-                break
-            for trace in episode.traces if on_discard else ():
+        began, service = time.monotonic(), getattr(task, "service", None)
+        reruns = Reruns(self.config.reruns, functools.partial(self._losses.note, task.data.idx))
+        patient_until: float | None = None
+        last: list[Trace] = []
+
+        async def attempt(hold: Hold) -> Episode:
+            nonlocal patient_until, last
+            for trace in last if on_discard else ():
                 on_discard(trace)  # type: ignore[misc]
-        episode.errors += losses
+            episode = await self._attempt(task, ctx, hold, on_trace, on_discard)
+            last, status = episode.traces, _model_status(episode)
+            if hold.loss is None and (status >= 500 or status == 429):
+                hold.lose(f"The model failed with status {status}.", "model")
+                # Another harness has given up on a model that is away, and can only start again.
+                patient_until = patient_until or time.monotonic() + self.config.outage_timeout
+                if status in (429, 503) and time.monotonic() < patient_until:
+                    reruns.most += 1
+                    await asyncio.sleep(_OUTAGE_PAUSE)
+            return episode
+
+        episode = await reruns.run(lambda: Hold(service and as_service(service)), attempt)
+        if (loss := reruns.loss) is not None:
+            _void(episode, str(loss))
+        episode.errors += [vf.Error(type="RolloutLost", message=str(e)) for e in reruns.losses]
         for trace in episode.traces:
-            trace.record_metric(LOST_METRIC, len(losses))
+            trace.record_metrics(metrics_of(reruns.losses))
+        self._endings[loss and loss.cause] += 1
+        self._last_loss = loss or self._last_loss
+        self._losses.ended(began, scored=loss is None, lost=loss is not None, why=loss)
         return episode
 
     @contextlib.asynccontextmanager
@@ -118,6 +132,9 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
             PooledEnv._serving -= 1
             if not PooledEnv._serving:
                 await Service.close_all()
+        endings, self._endings = self._endings, Counter()
+        total = endings.total()
+        check_run(total, total - endings[None], endings["refused"], self._last_loss)
 
     @contextlib.asynccontextmanager
     async def shared_tools(self) -> AsyncIterator[dict[str, SharedToolServer]]:
@@ -150,21 +167,11 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
 
         def begin(trace: Trace) -> None:
             traces.append(trace)
-            agent, own = trace.agent.config, task.data.timeout
-            tool_limit = _TOOL_SHARE * agent.harness.tool_timeout
-            for limit in (
-                tool_limit,
-                agent.timeout.rollout or own.agent,
-                self.config.timeout.episode,
-            ):
-                hold.finish_within(limit)
-            scoring_limit = agent.timeout.scoring or own.scoring
             running[trace.id] = Rollout(
                 trace,
                 hold,
                 _tools_of(type(task)),
-                tool_limit,
-                scoring_limit,
+                _TOOL_SHARE * trace.agent.config.harness.tool_timeout,
                 self.config.outage_timeout,
                 is_training=isinstance(ctx.client, vf.TrainClientConfig),
             )
@@ -175,13 +182,18 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
             for trace in traces:
                 trace.stop(STOP_CONDITION)
 
-        hold.on_loss = stop
+        hold.on_loss = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stop)
         try:
             episode = await super().run_episode(task, ctx, on_trace=begin, on_discard=on_discard)
+            if episode.is_timeout and traces:
+                hold.overran(traces[0].timing.agent.start, time.time(), episode.errors[-1].message)
+            for trace in episode.traces:
+                await _examine(running[trace.id], task)
         finally:
+            hold.on_loss = lambda: None
             for trace in traces:
-                if running.pop(trace.id).was_aborted:
-                    hold.loss = hold.loss or ABORTED
+                for score in running.pop(trace.id).scores.values():
+                    score.cancel()
         if traces and not episode.traces:  # the episode's own time-out leaves it out
             episode.traces.append(traces[-1])
         return episode
@@ -194,17 +206,26 @@ def _find_tools(kind: type) -> dict[str, Tool]:
 _tools_of: Callable[[type], dict[str, Tool]] = functools.lru_cache(maxsize=64)(_find_tools)
 
 
-def _outage_in(episode: Episode) -> str | None:
-    """A time-out counts: it tells of the servers' speed, and verifiers would score it."""
-    if episode.is_timeout:
-        return episode.errors[-1].message
-    for trace in episode.traces:
-        if trace.is_timeout:
-            return f"verifiers stopped it with {trace.stop_condition}."
-        if not trace.ok and (error := trace.last_error) and error.type == RolloutLost.__name__:
-            return error.message
-    status = _model_status(episode)
-    return f"The model failed with status {status}." if status >= 500 or status == 429 else None
+async def _examine(rollout: Rollout, task: Task) -> None:
+    """Finds the losses that verifiers would score, or would take for errors of the task."""
+    trace, hold = rollout.trace, rollout.hold
+    why = f"verifiers stopped it with {trace.stop_condition}."
+    if rollout.was_aborted:
+        hold.lose(ABORTED, "model")
+    elif not trace.ok and (error := trace.last_error) and error.type == RolloutLost.__name__:
+        hold.lose(error.message, "declared")
+    elif trace.stop_condition == "agent_timeout":
+        hold.overran(trace.timing.agent.start, trace.timing.agent.end, why)
+    elif trace.stop_condition == "scoring_timeout" and rollout.scores:
+        # To generate it again would let an answer escape that hangs its grader.
+        await asyncio.wait(rollout.scores.values())
+        with contextlib.suppress(Exception):  # its rewards then stay None
+            limit = trace.timing.scoring.end - trace.timing.scoring.start
+            await asyncio.wait_for(task.score(trace), limit)
+        if None in trace.rewards.values():
+            hold.lose(why, "timeout")
+    elif trace.is_timeout:
+        hold.lose(why, "timeout")
 
 
 def _model_status(episode: Episode) -> int:
@@ -220,3 +241,16 @@ def _void(episode: Episode, why: str) -> None:
         trace.rewards = dict.fromkeys(trace.rewards)
         if trace.ok or not trace.errors or trace.errors[-1].type != RolloutLost.__name__:
             trace.record_error(RolloutLost(why))
+
+
+def _parse_generation(parse: Callable[..., Any], result: Any, *more: Any, **named: Any) -> Any:
+    name_as_stop(result)
+    return parse(result, *more, **named)
+
+
+patch_function(train.response_from_generate, _parse_generation)
+patch_method(
+    ModdedChatCompletion,
+    "model_validate",
+    lambda validate, raw, **options: validate(with_known_endings(raw), **options),
+)

@@ -90,7 +90,8 @@ class PooledHarness(vf.Harness[PooledHarnessConfig]):
                 async with session.post(f"{endpoint}/chat/completions", json=request) as response:
                     status, text = response.status, await response.text()
             except aiohttp.ClientError as error:  # this is verifiers' own relay
-                raise RolloutLost(f"The model did not answer: {error!r}") from None
+                rollout.hold.lose(why := f"The model did not answer: {error!r}", "model")
+                raise RolloutLost(why) from None
             if status == 200:
                 return json.loads(text)["choices"][0]
             is_too_long = any(marker in text.casefold() for marker in CONTEXT_OVERFLOW_MARKERS)
@@ -104,7 +105,7 @@ class PooledHarness(vf.Harness[PooledHarnessConfig]):
         try:
             choice = await ask_model(attempt, request["model"], **limits)
         except ModelFailed as failure:
-            rollout.hold.lose(why := f"The model failed: {failure}")
+            rollout.hold.lose(why := f"The model failed: {failure}", "model")
             raise RolloutLost(why) from None
         if choice is None:
             return None

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic_core
 import verifiers.v1 as vf
 
 from envpool_mgr import ConfigError
-from envpool_mgr_adapters._rollouts import DeclaredLoss, Hold, Lost
+from envpool_mgr_adapters import _rollouts
+from envpool_mgr_adapters._rollouts import Hold
 from envpool_mgr_adapters.verifiers._functions import Tool
 
 STOP_CONDITION = "envpool_lost"
 ABORTED = "The model's generation was aborted."
 
 
-class RolloutLost(vf.RolloutError, DeclaredLoss):
+class RolloutLost(vf.RolloutError, _rollouts.RolloutLost):
     """A server, or the time, ran out under the rollout. It has no reward."""
 
 
@@ -26,11 +28,12 @@ class Rollout:
     trace: vf.Trace[Any, Any, Any]
     hold: Hold
     tools: Mapping[str, Tool]
-    # Seconds that a tool may take, and that verifiers allows for scoring.
+    # Seconds that a tool may take.
     tool_limit: float
-    scoring_limit: float | None
     outage_timeout: float
     is_training: bool
+    # By reward function. They run on if verifiers' scoring times out.
+    scores: dict[object, asyncio.Future[Any]] = field(default_factory=dict)
 
     @property
     def was_aborted(self) -> bool:
@@ -44,7 +47,7 @@ class Rollout:
             return f"There is no tool {name!r}. There are: {', '.join(self.tools)}.", True
         try:
             result = await self.tools[name].run(self.hold, arguments, self.trace, self.tool_limit)
-        except Lost as lost:
+        except _rollouts.RolloutLost as lost:
             raise RolloutLost(str(lost)) from lost.__cause__
         except Exception as error:
             return str(error) or type(error).__name__, True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from verifiers.v1.state import StateT
 from verifiers.v1.task import ConfigT, DataT
 
 from envpool_mgr import Pool
-from envpool_mgr_adapters._rollouts import Lost, Service, as_service
-from envpool_mgr_adapters._rollouts.functions import finite, score, wanted_by
+from envpool_mgr_adapters import _rollouts
+from envpool_mgr_adapters._rollouts import Grader, Service
+from envpool_mgr_adapters._rollouts.functions import wanted_by
 from envpool_mgr_adapters.verifiers._functions import disguise
 from envpool_mgr_adapters.verifiers.v1._rollout import RolloutLost, rollout_of, running
 
@@ -36,33 +38,36 @@ class PooledTask(vf.Task[DataT, StateT, ConfigT]):
         if runtime is not None:  # or a stored trace is being scored again
             try:
                 await rollout_of(trace).hold.check()
-            except Lost as lost:
+            except _rollouts.RolloutLost as lost:
                 raise RolloutLost(str(lost)) from None
         await super().score(trace, runtime)
 
 
 def pooled_reward(
-    service: Service | Pool, *, weight: float = 1.0
+    service: Service | Pool, *, weight: float = 1.0, penalty: float = 0.0
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `vf.reward`, for a method that also takes `server`.
 
-    Its requests go to any instance of `service`, and fail over. An outage raises `RolloutLost`.
+    On the pool of the tools, it is graded on the rollout's own instance. An answer that is proved
+    to break its grader gets `penalty`. If there is no score, it raises `RolloutLost`.
     """
-    pooled = as_service(service)
+    grader = Grader(service, penalty)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         async def reward(*owner: Any, **available: Any) -> Any:
             bound = function.__get__(*owner) if owner else function
-            arguments = wanted_by(bound, available)
-            rollout = running.get(available["trace"].id)
+            arguments, rollout = wanted_by(bound, available), running.get(available["trace"].id)
             try:
-                if rollout is not None and rollout.hold.service is pooled and pooled.sticky:
-                    # It might wait for ever for an instance, while rollouts hold them all.
-                    return finite(bound, await rollout.hold.call(bound, arguments, is_scoring=True))
-                limit = rollout.scoring_limit if rollout else None
-                return await score(pooled, bound, arguments, limit)
-            except Lost as lost:
-                raise RolloutLost(f"{function.__name__}: {lost}") from lost.__cause__
+                if rollout is None:
+                    return await grader.score(bound, arguments)
+                if function not in rollout.scores:
+                    scoring = grader.score(bound, arguments, rollout.hold)
+                    rollout.scores[function] = asyncio.ensure_future(scoring)
+                return await asyncio.shield(rollout.scores[function])
+            except _rollouts.RolloutLost as lost:
+                if rollout is not None:
+                    await rollout.hold.notice(lost)
+                raise RolloutLost(str(lost)) from lost.__cause__
 
         return vf.reward(disguise(reward, function, hidden={"server"}, needed="trace"), weight)
 

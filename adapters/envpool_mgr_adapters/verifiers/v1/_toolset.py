@@ -6,8 +6,10 @@ process, where the rollout's lease is.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import tempfile
+import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -17,8 +19,9 @@ from aiohttp import web
 from mcp import types
 from verifiers.v1.mcp.server import STATE_ROUTE_PARAM
 
+from envpool_mgr_adapters._deadlines import ends_within
 from envpool_mgr_adapters.verifiers._functions import Tool
-from envpool_mgr_adapters.verifiers.v1._rollout import RolloutLost, running
+from envpool_mgr_adapters.verifiers.v1._rollout import STOP_CONDITION, RolloutLost, running
 
 _MAX_CALL_BYTES = 64 * 2**20
 
@@ -61,12 +64,15 @@ async def relay_to_here(tools: Mapping[str, Tool], timeout: float) -> AsyncItera
 
     async def answer(request: web.Request) -> web.Response:
         trace, name, arguments = await request.json()
-        if trace not in running:
-            return web.json_response(["The rollout has ended.", True])
-        try:
-            return web.json_response(await running[trace].call_tool(name, arguments))
-        except RolloutLost:  # its trace has been stopped, so the model never reads this
-            return web.json_response(["The rollout has ended.", True])
+        if (rollout := running.get(trace)) is not None:
+            began, call = time.time(), asyncio.ensure_future(rollout.call_tool(name, arguments))
+            if not await ends_within(call, rollout.tool_limit):  # or MCP would send it again
+                why = f"{name} did not return within {rollout.tool_limit:g} s"
+                rollout.hold.overran(began, time.time(), why)
+                rollout.trace.stop(STOP_CONDITION)
+            elif not isinstance(call.exception(), RolloutLost):
+                return web.json_response(call.result())
+        return web.json_response(["The rollout has ended.", True])  # the model never reads this
 
     app = web.Application(client_max_size=_MAX_CALL_BYTES)
     app.router.add_post("/", answer)

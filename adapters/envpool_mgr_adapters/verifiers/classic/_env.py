@@ -1,51 +1,44 @@
-"""For the classic API of verifiers, up to 0.3.1: `ToolEnv` and `Rubric`."""
+"""A `ToolEnv` that gives each rollout an instance, and reruns those that an outage has touched."""
 
 from __future__ import annotations
 
 import contextvars
 import copy
-import inspect
-import logging
-import statistics
+import functools
+import importlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envpool_mgr import Pool
-from envpool_mgr._for_adapters import count, describe_error, is_connection_error, seconds
-from envpool_mgr_adapters._rollouts import (
-    LOST_METRIC,
-    DeclaredLoss,
-    Hold,
-    Lost,
-    Service,
-    as_service,
-    policy,
-)
-from envpool_mgr_adapters._rollouts.functions import score, wanted_by
-from envpool_mgr_adapters.verifiers._versions import require
-
-require("classic")
-
 import pydantic
-import verifiers
+from openai.types.chat import ChatCompletion
 
+from envpool_mgr import PoisonInput, Pool
+from envpool_mgr._for_adapters import (
+    count,
+    describe_error,
+    is_connection_error,
+    require_private,
+    seconds,
+)
+from envpool_mgr_adapters import _rollouts
+from envpool_mgr_adapters._rollouts import Hold, Losses, Reruns, Service, as_service, policy
+from envpool_mgr_adapters._rollouts.functions import wanted_by
+from envpool_mgr_adapters._rollouts.losses import LOST_METRIC, check_run
 from envpool_mgr_adapters.verifiers import _functions
+from envpool_mgr_adapters.verifiers._endings import ABORTS, with_known_endings
+from envpool_mgr_adapters.verifiers.classic._rewards import (
+    LOSSES,
+    RolloutLost,
+    State,
+    grade_on_instance,
+    is_lost,
+    leave_out_lost,
+    vf,
+)
 
-__all__ = ["PooledToolEnv", "RolloutLost", "pooled_reward"]
-
-logger = logging.getLogger("envpool_mgr.verifiers")
-
-vf: Any = verifiers  # the types that are checked are those of the newest version
-State = dict[str, Any]
-
-_ABORTS = ("abort", "aborted", "error")
-_GROUP_ARGUMENTS = {"states", "prompts", "completions", "answers", "tasks", "infos"}
 _hold: contextvars.ContextVar[Hold] = contextvars.ContextVar("hold")
 _state: contextvars.ContextVar[State] = contextvars.ContextVar("state")
-
-
-class RolloutLost(vf.InfraError, DeclaredLoss):  # type: ignore[misc]
-    """A server, or the time, ran out under the rollout. Its reward means nothing."""
 
 
 class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
@@ -84,35 +77,43 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
             "outage_timeout": seconds("outage_timeout", outage_timeout, zero=True),
         }
         self._pooled = _functions.tools_by_name(tools, "state", self._service)
-        options["stop_errors"] = [Lost, *(options.get("stop_errors") or ())]
+        options["stop_errors"] = [_rollouts.RolloutLost, *(options.get("stop_errors") or ())]
         super().__init__(tools=[tool.face for tool in self._pooled.values()], **options)
-        counter = vf.Rubric()
-        counter.add_metric(envpool_lost)
-        self.add_rubric(counter)
+        self._losses = Losses()
 
-    async def rollout(self, *arguments: Any, **options: Any) -> State:
-        losses = 0
-        while True:
-            async with Hold(self._service) as hold:
-                hold.finish_within(getattr(self, "timeout_seconds", None))
-                token = _hold.set(hold)
-                try:
-                    state: State = await super().rollout(*arguments, **options)
-                    await hold.check()
-                except Lost:
-                    pass
-                finally:
-                    _hold.reset(token)
-            why = hold.loss or _outage_in(state)
-            state[LOST_METRIC] = losses = losses + (why is not None)
-            if why is None:
-                return state
-            is_last = not await hold.is_worth_a_rerun() or losses > self._reruns
-            then = "It ends with an error" if is_last else "It is run again"
-            logger.warning("A rollout was lost. %s. Cause: %s", then, why)
-            if is_last:
-                state["error"] = RolloutLost(why)
-                return state
+    async def rollout(self, input: Any, *arguments: Any, **options: Any) -> State:
+        play = super().rollout
+
+        async def attempt(hold: Hold) -> State:
+            token, began = _hold.set(hold), time.time()
+            try:
+                state: State = await play(input, *arguments, **options)
+            finally:
+                _hold.reset(token)
+            if state.get("timed_out"):
+                why = "verifiers stopped it after timeout_seconds."
+                hold.overran(began, began + self.timeout_seconds, why)
+            try:
+                await hold.check(state["error"] if is_lost(state) else None)
+                if self.score_rollouts:
+                    await grade_on_instance(self.rubric, state, hold)
+            except _rollouts.RolloutLost as loss:
+                await hold.notice(loss)
+            return state
+
+        reruns = Reruns(self._reruns, functools.partial(self._losses.note, input.get("example_id")))
+        state = await reruns.run(lambda: Hold(self._service), attempt)
+        state[LOSSES] = reruns.losses
+        if reruns.loss is not None:
+            state["error"] = RolloutLost(str(reruns.loss), reruns.loss.cause)
+        return state
+
+    async def generate(self, *arguments: Any, **options: Any) -> Any:
+        results = await super().generate(*arguments, **options)
+        if lost := [output for output in results["outputs"] if is_lost(output)]:
+            refused = sum(bool(each["metrics"].get(f"{LOST_METRIC}/refused")) for each in lost)
+            check_run(len(results["outputs"]), len(lost), refused, lost[-1]["error"])
+        return results
 
     async def get_model_response(
         self, state: State, prompt: Any, client: Any = None, *arguments: Any, **options: Any
@@ -132,7 +133,7 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
         try:
             return await policy.ask_model(attempt, state["model"], **self._model_limits)
         except policy.ModelFailed as failure:
-            _hold.get().lose(why := f"The model failed: {failure}")
+            _hold.get().lose(why := f"The model failed: {failure}", "model")
             raise RolloutLost(why) from None
 
     def update_tool_args(self, tool_name: str, tool_args: State, *_: Any, **__: Any) -> State:
@@ -155,8 +156,10 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
         arguments = wanted_by(self._feedback, available)
         try:
             text = await _hold.get().call(self._feedback, arguments, self._tool_timeout)
-        except Lost as lost:
+        except _rollouts.RolloutLost as lost:
             raise RolloutLost(str(lost)) from lost.__cause__
+        except PoisonInput:  # the policy's doing, so the rollout ends and is scored
+            text = None
         if text is None:
             state["final_env_response"] = []
             return []
@@ -175,68 +178,27 @@ class PooledToolEnv(vf.StatefulToolEnv):  # type: ignore[misc]
         await Service.close_all()
 
     async def _run_rollout_state(self, *arguments: Any, **options: Any) -> State:
-        state: State = await super()._run_rollout_state(*arguments, **options)
-        _leave_out_lost([state])
-        return state
+        began = time.monotonic()
+        return self._conclude(began, [await super()._run_rollout_state(*arguments, **options)])[0]
 
     async def _run_group_states(self, *arguments: Any, **options: Any) -> list[State]:
-        states: list[State] = await super()._run_group_states(*arguments, **options)
-        _leave_out_lost(states)
+        began = time.monotonic()
+        return self._conclude(began, await super()._run_group_states(*arguments, **options))
+
+    def _conclude(self, began: float, states: list[State]) -> list[State]:
+        lost = [state for state in states if is_lost(state)]
+        for state in lost:
+            if state["error"] in state.get(LOSSES, ()):  # its rubric has lost it, after `rollout`
+                self._losses.note(state.get("example_id"), state["error"], "ends with an error")
+        leave_out_lost(states)
+        why = lost[-1]["error"] if lost else None
+        self._losses.ended(began, scored=len(states) - len(lost), lost=len(lost), why=why)
         return states
-
-
-def pooled_reward(service: Service | Pool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a reward function, for any `Rubric`, of one that also takes `server`.
-
-    Its requests go to any instance of `service`, and fail over. If it cannot give a score, the
-    rollout gets an error, where `Rubric` would give a silent 0.
-    """
-    pooled = as_service(service)
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        is_group = not _GROUP_ARGUMENTS.isdisjoint(inspect.signature(function).parameters)
-
-        async def reward(**available: Any) -> Any:
-            states = available["states"] if is_group else [available["state"]]
-            try:
-                if any(not isinstance(state.get("error"), RolloutLost) for state in states):
-                    arguments = wanted_by(function, available)
-                    return await score(pooled, function, arguments, None)
-            except Exception as error:
-                logger.warning("%s gave no score: %s", function.__name__, describe_error(error))
-                for state in states:
-                    _fail(state, function.__name__, error)
-            return [0.0] * len(states) if is_group else 0.0
-
-        needed = "states" if is_group else "state"
-        return _functions.disguise(reward, function, hidden={"server"}, needed=needed)
-
-    return decorate
-
-
-def envpool_lost(state: State) -> float:
-    return float(state.get(LOST_METRIC, 0))
-
-
-def _fail(state: State, name: str, error: Exception) -> None:
-    if isinstance(error, Lost):
-        state["error"] = RolloutLost(f"{name}: {error}")
-        state[LOST_METRIC] = state.get(LOST_METRIC, 0) + 1
-    elif state.get("error") is None:
-        state["error"] = vf.Error(f"{name}: {describe_error(error)}")
-    state["envpool_unscored"] = True
-
-
-def _outage_in(state: State) -> str | None:
-    """A time-out counts: it tells of the servers' speed, and verifiers would score it."""
-    if state.get("timed_out"):
-        return "verifiers stopped it after timeout_seconds."
-    return str(error) if isinstance(error := state.get("error"), RolloutLost) else None
 
 
 def _tells_of_abort(error: BaseException) -> bool:
     if isinstance(error, pydantic.ValidationError):  # the chat client refuses such a reply
-        return any(each["input"] in _ABORTS for each in error.errors())
+        return any(each["input"] in ABORTS for each in error.errors())
     return isinstance(error, policy.ModelFailed)
 
 
@@ -248,7 +210,7 @@ def _minding_aborts(client: Any) -> Any:
         choices = getattr(response, "choices", None) or ()
         reasons = [getattr(choice, "finish_reason", None) for choice in choices]
         reasons += [response.get("finish_reason")] if isinstance(response, dict) else []
-        if any(reason in _ABORTS for reason in reasons):
+        if any(reason in ABORTS for reason in reasons):
             raise policy.ModelFailed("its generation was aborted", is_away=False)
         await client.raise_from_native_response(response)
 
@@ -256,14 +218,10 @@ def _minding_aborts(client: Any) -> Any:
     return minding
 
 
-def _leave_out_lost(states: list[State]) -> None:
-    """verifiers scores a rollout with an error too, and lets it shift its group's baseline."""
-    lost = [isinstance(s.get("error"), RolloutLost) or "envpool_unscored" in s for s in states]
-    if not any(lost):
-        return
-    earned = [state["reward"] for state, is_lost in zip(states, lost, strict=True) if not is_lost]
-    for state, is_lost in zip(states, lost, strict=True):
-        reward = 0.0 if is_lost else state["reward"]
-        advantage = 0.0 if is_lost else reward - statistics.fmean(earned)
-        for scored in (state, *state["trajectory"]):
-            scored["reward"], scored["advantage"] = reward, advantage
+class _Completion(ChatCompletion):
+    _endings = pydantic.model_validator(mode="before")(staticmethod(with_known_endings))
+
+
+_client_utils: Any = importlib.import_module("verifiers.utils.client_utils")
+require_private(_client_utils, "ChatCompletion", "verifiers")
+_client_utils.ChatCompletion = _Completion

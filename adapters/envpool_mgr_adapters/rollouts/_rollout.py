@@ -1,0 +1,97 @@
+"""A rollout as a block, and a reward function to call in it or after it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from envpool_mgr import ConfigError, Pool
+from envpool_mgr_adapters._rollouts import (
+    BlockingServer,
+    Grader,
+    Hold,
+    Server,
+    Service,
+    as_service,
+    loops,
+)
+
+# The holds of the blocks that the caller is in, and perhaps some that have ended.
+_holds: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())
+
+
+class rollout:
+    """Keeps one clean instance of `service` for a `with` or `async with` block, and gives `server`.
+
+    After a fault, the block's requests are replayed on another instance. If that fails, leaving
+    raises `RolloutLost`, even if the error was caught. So does entering, if it gets no instance.
+    """
+
+    def __init__(self, service: Service | Pool) -> None:
+        self._hold, self._is_used = Hold(as_service(service)), False
+
+    async def __aenter__(self) -> Server:
+        self._begin()
+        await self._enter()
+        return Server(self._hold)
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        is_interrupted = not isinstance(error, Exception | None)
+        try:
+            if not is_interrupted:
+                await self._hold.notice(error)
+        finally:
+            await self._hold.__aexit__(kind)
+        if not is_interrupted:
+            await self._hold.check(error)
+
+    def __enter__(self) -> BlockingServer:
+        self._begin()
+        loops.requests.run(self._enter())
+        return BlockingServer(self._hold)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        loops.requests.run(self.__aexit__(kind, error, traceback))
+
+    def _begin(self) -> None:
+        if self._is_used:
+            raise ConfigError("Call rollout(service) again for each block.")
+        self._is_used = True
+        _holds.set((self._hold, *(hold for hold in _holds.get() if hold.has_instance)))
+
+    async def _enter(self) -> None:
+        if (await self._hold.__aenter__()).loss is not None:
+            await self.__aexit__(None, None, None)
+
+
+def pooled_reward(
+    service: Service | Pool, *, penalty: float = 0.0
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Hands a reward function its argument `server`. Call it without that.
+
+    In a `rollout` on the same pool, it is graded on that rollout's instance. It gives `penalty` for
+    an answer that is proved to break its grader, and raises `RolloutLost` if it can give no score.
+    """
+    grader = Grader(service, penalty)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        whole = inspect.signature(function)
+        shown = whole.replace(parameters=[p for n, p in whole.parameters.items() if n != "server"])
+
+        async def score(*arguments: Any, **named: Any) -> Any:
+            given = shown.bind(*arguments, **named)
+            named = {**given.kwargs, **dict(zip(shown.parameters, given.args, strict=False))}
+            own = [hold for hold in _holds.get() if await grader.uses_pool_of(hold)]
+            return await grader.score(function, named, *own[:1])
+
+        def score_blocking(*arguments: Any, **named: Any) -> Any:
+            return loops.functions.run(score(*arguments, **named))
+
+        reward = score if inspect.iscoroutinefunction(function) else score_blocking
+        vars(functools.update_wrapper(reward, function))["__signature__"] = shown
+        return reward
+
+    return decorate
