@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envpool_mgr._clock import now
+from envpool_mgr._core.events import Preference
 from envpool_mgr._core.experiment import Finding
 from envpool_mgr._errors import InstanceLost, PoolUnavailable
 from envpool_mgr._loop_thread import on_loop
@@ -94,6 +95,30 @@ class Dispatcher:
     async def settle(self, session: Session) -> None:
         """Makes sure that the block has an instance with its state."""
         await self._see_through(Request(_NO_CALL, session, False, None))
+
+    async def rehearse(self, session: Session) -> list[float]:
+        """Ends the block, and replays it on a fresh instance to learn how long its calls take.
+
+        It gives 0 for a call that was not alone there, and stops at the first that fails.
+        """
+        seconds, aliases, old = list[float](), Aliases(), session.lease
+        if old is None or session.gap or session.end:
+            return seconds
+        session.end, old.is_spent = "its block has ended", old.is_spent or self.leases.is_disposable
+        self.leases.give_back(old, "unused")
+        others = Preference((old.claim.instance,))
+        with contextlib.suppress(InstanceLost, PoolUnavailable), contextlib.ExitStack() as held:
+            lease = await self.leases.take(self._limits.acquire_timeout, others)
+            lease.is_spent = self.leases.is_disposable
+            held.callback(self.leases.give_back, lease, "unused")
+            if session.prepare is not None:
+                await session.prepare(lease)
+            for entry in session.entries:
+                attempt = await self._exchanges.repeat(entry, lease, aliases, 0.0)
+                if attempt.missed is not None or attempt.response.status != entry.status:
+                    break
+                seconds.append((attempt.ended - attempt.began) * attempt.was_alone)
+        return seconds
 
     async def read(self, attempt: Attempt) -> bytes:
         """The next part of a stream. Raises `InstanceLost` if it is cut or aborted."""

@@ -108,6 +108,9 @@ class StickyServer(HttpVerbs[Coroutine[Any, Any, Reply]]):
         self._has_answered |= attempt.wrong is None
         return session.aliases.for_caller(attempt.reply())
 
+    async def _rehearse(self) -> list[float]:
+        return await self._dispatcher.rehearse(self._session)
+
     @property
     def _lease(self) -> CachedLease:
         assert self._session.lease is not None
