@@ -43,7 +43,9 @@ def scripted_model(before_last_call):
         if len(said) == len(numbers) - 1:
             before_last_call()
         if len(said) < len(numbers):
-            output = ModelOutput.for_tool_call("scripted", "add", {"number": int(numbers[len(said)])})
+            output = ModelOutput.for_tool_call(
+                "scripted", "add", {"number": int(numbers[len(said)])}
+            )
         else:
             output = ModelOutput.from_content("scripted", said[-1].text)
         output.usage = ModelUsage()  # or Inspect would fetch a tokenizer to count with
@@ -54,7 +56,10 @@ def scripted_model(before_last_call):
 
 def main():
     argv = [sys.executable, Path(__file__).with_name("tally_server.py"), "{port}"]
-    with Pool(Command(argv, probe=TcpProbe()), size=2) as pool, tempfile.TemporaryDirectory() as logs:
+    with (
+        Pool(Command(argv, probe=TcpProbe()), size=2) as pool,
+        tempfile.TemporaryDirectory() as logs,
+    ):
 
         def kill():
             FaultInjector(pool).kill(next(s.slot for s in pool.status().slots if s.holders))
@@ -68,7 +73,9 @@ def main():
         [log] = inspect_ai.eval(task, scripted_model(kill), **options)
         answers = [sample.output.completion for sample in log.samples]
         reruns = sum(len(sample.error_retries or ()) for sample in log.samples)
-        print(f"Answers: {answers}. Resumed: {pool.status().counts.resumes['resumed']}. Reruns: {reruns}.")
+        print(
+            f"Answers: {answers}. Resumed: {pool.status().counts.resumes['resumed']}. Reruns: {reruns}."
+        )
     if answers != list(SAMPLES.values()):
         sys.exit(f"They should be {list(SAMPLES.values())}. {log.error or ''}")
 

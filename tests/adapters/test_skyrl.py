@@ -65,6 +65,17 @@ def test_a_loss_ends_that_episode_alone_with_a_marker(pool, hit):
     assert victim.step("0")["reward"] == 1
 
 
+def test_an_action_that_kills_its_server_ends_the_episode_with_a_reward_that_counts(pool):
+    class Killer(PooledTextEnv):
+        def respond(self, action, server):
+            server.post("/work", json={"do": action})
+
+    env = Killer(pool)
+    env.init(PROMPT)
+    assert env.step("exit") == {"observations": [], "reward": 0, "done": True, "metadata": {}}
+    assert env.get_metrics() == {LOST_METRIC: 0}
+
+
 def test_no_lease_leaks_when_close_is_skipped(pool):
     failing, dropped = Doubler(pool), Doubler(pool)
     failing.init(PROMPT)

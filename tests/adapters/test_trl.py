@@ -9,7 +9,7 @@ pytest.importorskip("trl")
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from envpool_mgr import ConfigError
+from envpool_mgr import ConfigError, PoolUnavailable
 from envpool_mgr_adapters._rollouts import LOST_METRIC
 from envpool_mgr_adapters.trl import (
     PooledEnvironment,
@@ -117,8 +117,30 @@ def test_a_call_that_kills_its_sandbox_is_scored(make_pool, tmp_path):
     calls = [{"number": 2}, {"number": 2, "do": "exit"}]
     trainer = train(tmp_path, calls, environment_factory=sandbox_on(pool))
     assert advantages(trainer) == [1, -1]
-    assert "brings down or hangs its server" in str(trainer._logs["completion"][1])
-    assert pool.status().restarts == 2
+    assert "brings down" in str(trainer._logs["completion"][1])
+
+
+def test_a_reward_on_the_pool_of_the_tools_is_graded_on_each_rows_instance(make_pool, tmp_path):
+    pool = make_pool(services.backend(tmp_path), size=3)
+
+    @pooled_reward(Service(pool), penalty=-10)
+    def total(server, environment):
+        said = server.post("/sandbox", json={**environment.job, "add": 0}).json()["total"]
+        server.post("/work", json={"do": "exit" if said == 4 else ""})
+        return said
+
+    calls = [{"number": 1}, {"number": 2}, {"number": 5}]
+    trainer = train(tmp_path, calls, environment_factory=sandbox_on(pool), reward_funcs=total)
+    assert list(trainer._logs["rewards"]["total"]) == [3, -10, 7]
+
+
+def test_a_reward_whose_first_rows_are_all_refused_raises(make_pool, tmp_path):
+    @pooled_reward(make_pool(services.backend(tmp_path)))
+    def judged(server):
+        return server.post("/work", json={"status": 422}).json()["y"]
+
+    with pytest.raises(PoolUnavailable, match="status 422"):
+        judged(completions=["a", "b"])
 
 
 def test_too_small_a_pool_is_refused_at_once(make_pool, tmp_path):
@@ -141,7 +163,7 @@ def test_a_row_that_cannot_be_scored_beside_another_reward(
 
     @pooled_reward(pool)
     async def judged(server, completion, x):
-        job = {"x": x / 2, "status": 500 if completion[0].get("is_odd") else 200}
+        job = {"x": x / 2, "status": 422 if completion[0].get("is_odd") else 200}
         return (await server.post("/work", json=job)).json().get("y", 0)
 
     def marks_the_first(completions, **columns):

@@ -220,9 +220,7 @@ class Hold:
             if isinstance(reply, UnprovedReply) or (fault_on is not None and fault_on(reply)):
                 cause: Cause = "refused" if 400 <= reply.status < 500 else "server"
                 said = f"status {reply.status}, {reply.text()[:200]!r}"
-                raise RolloutLost(
-                    f"{_name(method, path)} got no answer fit for use: {said}.", cause
-                )
+                raise RolloutLost(f"{_name(method, path)} got no usable answer: {said}.", cause)
         except (InstanceLost, PoisonInput, PoolUnavailable) as error:
             if isinstance(error, PoisonInput) and self._repeats:
                 grading.is_broken_by_answer, timed.proved = True, math.inf

@@ -28,4 +28,7 @@ def test_verls_tool_loop_resumes_and_is_graded_on_its_own_sandbox(tmp_path, sand
     program = [sys.executable, Path(__file__).with_name("verl_rollouts.py")]
     path = ":".join(map(str, (ROOT, ROOT / "adapters", ROOT / "examples", installed("verl"))))
     output = cli(tmp_path, program=program, PYTHONPATH=path, HF_HUB_OFFLINE="1")
-    assert json.loads(output.partition("results: ")[2].splitlines()[0]) == [[1, 3, False], [0, 3, False]]
+    assert json.loads(output.partition("results: ")[2].splitlines()[0]) == [
+        [1, 3, False],
+        [0, 3, False],
+    ]

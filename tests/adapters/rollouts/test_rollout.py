@@ -181,7 +181,8 @@ async def test_an_answer_that_breaks_its_grader_gets_the_penalty(sandboxes, do):
     service = Service(sandboxes(size=2, capacity=4))
     judge = judge_on(service, penalty=-1)
     assert await outcomes(map(judge, [{"do": do}, *[{"score": 1}] * 3])) == [-1, 1, 1, 1]
-    async with rollout(service):
+    async with rollout(service) as server:
+        await server.post("/run", json={})
         assert await judge({"do": do}) == -1
 
 

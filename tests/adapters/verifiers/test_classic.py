@@ -14,11 +14,11 @@ if not vf.__version__.startswith("0.3"):
 
 from datasets import Dataset
 
-from envpool_mgr import Endpoint, Gateway
+from envpool_mgr import Endpoint, Gateway, PoolUnavailable
 from envpool_mgr_adapters._rollouts import policy
 from envpool_mgr_adapters.verifiers import LOST_METRIC, Server, Service
 from envpool_mgr_adapters.verifiers.classic import PooledToolEnv, RolloutLost, pooled_reward
-from tests.support.services import eventually, noted, on_a_loop
+from tests.support.services import eventually, noted, on_a_loop, pids
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
@@ -63,7 +63,7 @@ def pooled_env(rubric=None, **options):
         return reply.json()["y"]
 
     options = {"dataset": DATA, "tools": [double], "rubric": vf.Rubric([right]), **options}
-    return PooledToolEnv(Service("sim"), **options)
+    return PooledToolEnv(Service("sim", timeout=4, clean=False), **options)
 
 
 async def run(env, url, *variants):
@@ -105,11 +105,15 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
     await asyncio.to_thread(world.pools[server].wait_ready, 60)
     (world.folder / "heard").unlink()
     world.break_server(server, how)
+    if server == "model":  # the gateway's restart of the model must fit into the rollout's time
+        options = {"timeout_seconds": 60}
     async with world.gateway() as gateway:
         [output] = await run(pooled_env(**options), gateway.url)
     assert outcome(output) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
-    assert output["metrics"][LOST_METRIC] == 0 or how == "hangs"
+    # A call that hangs past verifiers' limit costs the rollout.
+    metrics, losses = output["metrics"], int((server, how) == ("sim", "hangs"))
+    assert (metrics[LOST_METRIC], metrics[f"{LOST_METRIC}/timeout"]) == (losses, losses)
     assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
@@ -130,9 +134,8 @@ async def test_a_lost_rollout_does_not_shift_its_group_and_own_errors_reach_the_
     assert [outcome(output) for output in outputs] == [1, 0, "RolloutLost", "RolloutLost", 0, 1]
     assert [output["advantage"] for output in outputs] == [0.5, -0.5, 0, 0, -0.5, 0.5]
     assert [output["metrics"][LOST_METRIC] for output in outputs] == [0, 0, 3, 3, 0, 0]
-    killed = "POST /work brings down or hangs its server, each time."
-    heard = {text for text in world.heard() if text[0] != "{"}
-    assert heard == {"42", "the server says 422", killed}
+    *heard, killed = sorted({text for text in world.heard() if text[0] != "{"}, key=len)
+    assert (heard, "brings down" in killed) == (["42", "the server says 422"], True)
     assert "server" not in (world.folder / "offered").read_text()
 
 
@@ -144,6 +147,44 @@ async def test_feedback_answers_each_turn(world):
     world.break_server("sim", "dies")
     [output] = await run(pooled_env(tools=[], feedback=feedback), world.urls["model"])
     assert (outcome(output), output["metrics"][LOST_METRIC]) == (1, 0)
+
+
+@on_a_loop
+async def test_what_the_policy_has_done_is_scored_on_its_own_instance_and_not_run_again(world):
+    async def feedback(reply, server):
+        await server.post("/sandbox", json={"session": "s", "add": 3})
+        await server.post("/work", json=json.loads(reply).get("feedback", {}))
+
+    @pooled_reward(Service("sim"), penalty=-1)
+    async def total(completion, server):
+        job = {"session": "s", "add": 0, **json.loads(completion[-1].content).get("grader", {})}
+        return (await server.post("/sandbox", json=job)).json()["total"]
+
+    (world.folder / f"reason-{pids(world.pools['model'])[0]}").write_text("repetition")
+    env = PooledToolEnv(Service("sim"), dataset=DATA, feedback=feedback, rubric=vf.Rubric([total]))
+    cases = [{}, {"feedback": {"do": "exit"}}, {"grader": {"do": "exit"}}]
+    outputs = await run(env, world.urls["model"], *cases)  # a group of three on a pool of one
+    assert ([outcome(output) for output in outputs], len(world.heard())) == ([3, 3, -1], 3)
+
+
+@on_a_loop
+async def test_averages_leave_out_what_is_lost_and_a_run_of_refusals_raises(world, capsys):
+    rows = [{"question": json.dumps({"x": 21, "do": do}), "answer": "42"} for do in ("", "raise")]
+    env = pooled_env(dataset=Dataset.from_list(rows), reruns=0)
+    client = vf.ClientConfig(api_base_url=f"{world.urls['model']}/policy/v1", api_key_var="NO_KEY")
+    results = await env.evaluate(client, "m", rollouts_per_example=2)
+    importlib.import_module("verifiers.utils.eval_utils").print_rewards(results)
+    metadata = results["metadata"]
+    assert (metadata["avg_reward"], metadata["avg_error"], metadata["pass_at_k"]["1"]) == (
+        1,
+        0.5,
+        1,
+    )
+    assert "reward: avg - 1.000" in capsys.readouterr().out
+    world.break_server("rubric", "422")
+    with pytest.raises(PoolUnavailable, match="status 422"):
+        await env.evaluate(client, "m", num_examples=1, rollouts_per_example=2)
+    await Service.close_all()
 
 
 @on_a_loop

@@ -8,19 +8,20 @@ import multiprocessing
 
 import pytest
 
-from envpool_mgr import Endpoint, Gateway
+from envpool_mgr import Endpoint, Gateway, PoolUnavailable
 from envpool_mgr_adapters._rollouts import policy
 from tests.support import kill, language_model
 
 pytest.importorskip("verifiers", minversion="0.4")
 
 import verifiers.v1 as vf
+from verifiers.v1.clients import train
 from verifiers.v1.serve.client import EnvClient
 from verifiers.v1.serve.pool import serve_env
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from envpool_mgr_adapters.verifiers import LOST_METRIC, Service
-from envpool_mgr_adapters.verifiers.v1 import PooledTask
+from envpool_mgr_adapters.verifiers.v1 import PooledTask, pooled_reward
 from tests.support.services import backend, eventually, in_parallel, noted, on_a_loop, pids
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
@@ -79,12 +80,16 @@ async def test_an_outage_is_scored_only_without_the_adapter(world, server, how, 
 
     await asyncio.to_thread(world.pools[server].wait_ready, 60)
     (world.folder / "heard").unlink()
+    if server == "model":  # the gateway's restart of the model must fit into the rollout's time
+        options = {"rollout": 60}
     async with world.gateway() as gateway, serving(gateway.url, POOLED, **options) as run:
         world.break_server(server, how)
         episode = await run()
     assert outcome(episode) == 1
     assert set(world.heard()) == {'{"x": 21}', "42"}
-    assert episode.traces[0].metrics[LOST_METRIC] == 0 or how == "hangs"
+    # A call that hangs past verifiers' limit costs the rollout. A grader's does not.
+    metrics, losses = episode.traces[0].metrics, int((server, how) == ("sim", "hangs"))
+    assert (metrics[LOST_METRIC], metrics[f"{LOST_METRIC}/timeout"]) == (losses, losses)
     assert [pool.status().leases for pool in world.pools.values()] == [0, 0, 0]
 
 
@@ -97,7 +102,7 @@ async def test_a_tool_call_that_hangs_is_sent_six_times_only_without_the_adapter
     assert len(noted(world.folder)) == 6
     async with serving(world.urls["model"], POOLED, mcp=True, tool_timeout=6) as run:
         assert outcome(await run()) == 1
-    assert len(noted(world.folder)) == 8
+    assert len(noted(world.folder)) == 6 + 3  # it hangs, is replayed, and is run again
 
 
 @pytest.mark.parametrize("mcp", [False, True])
@@ -115,8 +120,8 @@ async def test_the_model_hears_of_its_own_errors_and_of_no_outage(world, mcp):
         assert not any(lost.traces[0].rewards.values())
     answers = [text for text in world.heard() if not text.startswith("{")]
     assert answers[0].startswith("Wrong arguments for double: x: Input should be a valid integer")
-    killed = "failed: POST /work brings down or hangs its server, each time."
-    assert answers[1:] == ["the server says 422", "42", killed]
+    assert answers[1:3] == ["the server says 422", "42"]
+    assert ["brings down" in text for text in answers[3:]] == [True]
     offered = (world.folder / "offered").read_text()
     assert ("The number" in offered, "server" in offered) == (True, False)
 
@@ -158,6 +163,56 @@ async def test_feedback_answers_each_turn_on_one_instance(world):
     async with serving(world.urls["model"], POOLED) as run:
         episode = await run(Talk(vf.TaskData()))
     assert (outcome(episode), episode.traces[0].metrics[LOST_METRIC]) == (1, 0)
+
+
+@pytest.mark.parametrize("size", [2])
+@on_a_loop
+async def test_what_the_policy_has_done_is_scored_on_its_own_instance_and_not_run_again(world):
+    class Coding(PooledTask[vf.TaskData]):
+        service = Service("sim", timeout=20)
+
+        async def feedback(self, reply, server):
+            await server.post("/sandbox", json={"session": "s", "add": 3})
+            await server.post("/work", json=json.loads(reply).get("feedback", {}))
+
+        @pooled_reward(Service("sim"), penalty=-1)
+        async def total(self, trace: vf.Trace, server) -> float:
+            job = {"session": "s", "add": 0, **json.loads(trace.last_reply).get("grader", {})}
+            return (await server.post("/sandbox", json=job)).json()["total"]
+
+    (world.folder / f"reason-{pids(world.pools['model'])[0]}").write_text("repetition")
+    cases = [{}, {}, {}, {"feedback": {"do": "exit"}}, {"grader": {"do": "exit"}}]
+    async with serving(world.urls["model"], POOLED) as run:
+        episodes = [await run(Coding(vf.TaskData()), **case) for case in cases]
+    assert ([outcome(each) for each in episodes], len(world.heard())) == ([3, 3, 3, 3, -1], 5)
+
+
+@pytest.mark.long
+@on_a_loop
+async def test_a_policy_that_stalls_until_its_time_is_up_is_scored_and_not_run_again(world):
+    async with serving(world.urls["model"], POOLED) as run:
+        assert outcome(await run()) == 1
+    async with serving(world.urls["model"], POOLED, rollout=6) as run:
+        episodes = [await run(until="never"), await run(sleep=6.5)]
+    assert [(outcome(e), e.traces[0].metrics[LOST_METRIC]) for e in episodes] == [(0, 0)] * 2
+
+
+@on_a_loop
+async def test_a_slow_call_has_the_whole_time_out_of_its_service(world):
+    async with serving(world.urls["model"], POOLED, tool_timeout=1) as run:
+        assert outcome(await run(sleep=1)) == 1
+
+
+@on_a_loop
+async def test_a_run_whose_rows_are_all_refused_raises(world):
+    async def evaluate():
+        async with serving(world.urls["model"], POOLED) as run:
+            assert [outcome(await run()) for _ in range(2)] == ["RolloutLost"] * 2
+
+    world.break_server("rubric", "422")
+    with pytest.raises(PoolUnavailable, match=r"2 of the last 2 .* status 422"):
+        await evaluate()
+    assert len(world.heard()) == 4  # a refused answer is not generated again
 
 
 @on_a_loop
@@ -238,6 +293,9 @@ async def test_with_the_training_client_an_aborted_generation_is_a_loss(world):
         episode = await run(Speaking(vf.TaskData()))
     assert (outcome(episode), episode.traces[0].metrics[LOST_METRIC]) == (1, 1)
     assert "aborted" in episode.errors[0].message
+    assert (
+        train.response_from_generate({"finish_reason": "repetition"}, "m").finish_reason == "stop"
+    )
 
 
 @pytest.mark.parametrize("how", ["hangs", "is away"])

@@ -15,8 +15,13 @@ from envpool_mgr_adapters.verifiers.v1 import (
 
 __all__ = ["Pooled", "PooledEnv", "PooledHarness"]
 
+# Longer than the limits that tests give verifiers.
+TIMEOUT = 7
 
-async def double(server: Server, x: int, status: int = 200, do: str = "", until: str = "") -> str:
+
+async def double(
+    server: Server, x: int, status: int = 200, do: str = "", until: str = "", sleep: float = 0
+) -> str:
     """Doubles a number.
 
     Args:
@@ -27,7 +32,7 @@ async def double(server: Server, x: int, status: int = 200, do: str = "", until:
         raise RolloutLost("the disk is full")
     if do == "declare":
         return server.fail("the disk is full")
-    job = {"x": x, "id": "tool", "status": status, "do": do, "until": until}
+    job = {"x": x, "id": "tool", "status": status, "do": do, "until": until, "sleep": sleep}
     try:
         reply = await server.post("/work", json=job)
     except Exception as error:  # as careless tools do
@@ -38,10 +43,10 @@ async def double(server: Server, x: int, status: int = 200, do: str = "", until:
 
 
 class Doubling(PooledTask[vf.TaskData]):
-    service = Service("sim", acquire_timeout=60)
+    service = Service("sim", acquire_timeout=60, timeout=TIMEOUT, clean=False)
     tools = (double,)
 
-    @pooled_reward(Service("rubric"))
+    @pooled_reward(Service("rubric", timeout=TIMEOUT))
     async def right(self, trace: vf.Trace, server: Server) -> float:
         trace.info["worker"] = os.getpid()
         reply = await server.post("/work", json={"x": 0.5 * (trace.last_reply == "42")})
