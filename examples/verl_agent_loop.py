@@ -4,6 +4,7 @@ Name it in the file of `actor_rollout_ref.rollout.agent.agent_loop_config_path`.
 errors to the model, but a loss is raised all the same when the rollout's block is left.
 """
 
+import contextlib
 from contextvars import ContextVar
 
 import httpx
@@ -35,12 +36,10 @@ async def has_total(expected, server):
 @register("sandbox_agent")
 class SandboxAgentLoop(ToolAgentLoop):
     async def run(self, sampling_params, **row):
-        for reruns_left in range(RERUNS, -1, -1):
-            try:
+        for _ in range(RERUNS):
+            with contextlib.suppress(RolloutLost):
                 return await self.run_once(sampling_params, row)
-            except RolloutLost as loss:
-                if not (reruns_left and loss.is_outage):
-                    raise
+        return await self.run_once(sampling_params, row)
 
     async def run_once(self, sampling_params, row):
         async with rollout(SANDBOX) as server:

@@ -73,9 +73,8 @@ def main():
         [log] = inspect_ai.eval(task, scripted_model(kill), **options)
         answers = [sample.output.completion for sample in log.samples]
         reruns = sum(len(sample.error_retries or ()) for sample in log.samples)
-        print(
-            f"Answers: {answers}. Resumed: {pool.status().counts.resumes['resumed']}. Reruns: {reruns}."
-        )
+        resumed = pool.status().counts.resumes["resumed"]
+        print(f"Answers: {answers}. Resumed: {resumed}. Reruns: {reruns}.")
     if answers != list(SAMPLES.values()):
         sys.exit(f"They should be {list(SAMPLES.values())}. {log.error or ''}")
 
