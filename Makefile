@@ -16,6 +16,9 @@ CLASSIC := $(VENV)/classic-verifiers
 # OpenEnv's pins clash with verifiers'. Of SkyRL, only the generator can run without a GPU.
 OPENENV := $(VENV)/openenv
 SKYRL := $(VENV)/skyrl
+# The pins of Inspect and verl clash with ours. Of verl, only the agent loop can run without a GPU.
+INSPECT := $(VENV)/inspect
+VERL := $(VENV)/verl
 # Tianshou pins an older pandas, and runs on ours.
 TIANSHOU := $(VENV)/tianshou
 # EnvPool and MJX take over 1 GB.
@@ -54,7 +57,7 @@ test:
 	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
 
 # The tests for which CI has no room.
-test-long: $(VENV)/.dev $(TIANSHOU) $(BATCHED)
+test-long: $(VENV)/.dev $(TIANSHOU) $(BATCHED) $(INSPECT)/.done $(VERL)
 	tests/install-system-packages long
 	-test -d $(APPTAINER) || micromamba create -y -q -p $(abspath $(APPTAINER)) -c conda-forge apptainer
 	-test -d $(LLAMA) || micromamba create -y -q -p $(abspath $(LLAMA)) -c conda-forge 'llama.cpp=*=cpu*'
@@ -99,6 +102,7 @@ scale: $(VENV)/.dev
 
 bench-services: $(VENV)/.dev $(ROUTER)
 	$(BIN)/python -m benchmarks.services
+	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.gateway $(ROUTER)
 
 proto: $(VENV)/.dev
@@ -145,6 +149,15 @@ $(OPENENV)/.done: | $(UV)
 
 $(SKYRL): | $(UV)
 	$(INSTALL) $(VENV) --no-deps --target $@ skyrl==0.3.0 loguru jaxtyping wadler_lindig
+
+$(INSPECT)/.done: pyproject.toml | $(UV)
+	$(PYTHON) -m venv --without-pip $(INSPECT)
+	$(INSTALL) $(INSPECT) -e . inspect-ai==0.3.285 mcp==2.4.1
+	touch $@
+
+$(VERL): | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $@ verl==0.9.1 'antlr4-python3-runtime==4.9.*' \
+		cachetools codetiming hydra-core omegaconf orjson peft torchdata
 
 $(TIANSHOU): | $(UV)
 	$(INSTALL) $(VENV) --no-deps --target $@ 'tianshou==2.1.0; python_version >= "3.11"' \
