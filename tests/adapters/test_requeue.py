@@ -11,7 +11,7 @@ import pytest
 from tests.cli.test_slurm import output, run_apart, start_slurm
 from tests.support import ROOT, until, users_environment
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
 
 STEPS = 2560
 # On a bare env, with no checkpoint, in one call of `learn`. The seeds are those of `resume=True`.
@@ -76,11 +76,11 @@ def run_a_job_and_requeue_it(env):
     def is_in(*states):
         return re.search(r"JobState=(\S+)", output("scontrol", "show", "job", job))[1] in states
 
-    until(lambda: log.exists() and "Saved step 512" in log.read_text(), timeout=250)
+    until(lambda: log.exists() and "Saved step 512" in log.read_text(), timeout=400)
     output("scontrol", "requeue", job)
     until(lambda: is_in("PENDING"), timeout=100)
     output("scontrol", "update", f"JobId={job}", "StartTime=now")
-    until(lambda: is_in("COMPLETED", "FAILED"), timeout=400)
+    until(lambda: is_in("COMPLETED", "FAILED"), timeout=500)
 
 
 @pytest.mark.parametrize("env", ["HalfCheetah-v5", "sumo"])

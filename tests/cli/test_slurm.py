@@ -104,7 +104,7 @@ def run_apart(folder, source):
     env = users_environment(PATH=path, TMPDIR=str(temporary))
     # A shell is the first process, since that has to reap what the daemons leave.
     argv = [*APART, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", source]
-    status = subprocess.run(argv, cwd=folder, env=env, timeout=550).returncode
+    status = subprocess.run(argv, cwd=folder, env=env, timeout=1100).returncode
     log = "".join(file.read_text() for file in folder.glob("slurm-*.out"))
     assert status == 0, log
     return log

@@ -48,8 +48,9 @@ def link_of(layer: Any) -> str:
         if getattr(layer, "__dict__", {}).get(name) is not None:
             return name
     raise ConfigError(
-        f"A {type(layer).__name__} cannot be saved or restored. It takes a ResilientEnv, one of "
-        "our vector or multi-agent wrappers, or a wrapper around those in this process."
+        f"A {type(layer).__name__} cannot be saved or restored. Only ResilientEnv, "
+        "ResilientVectorEnv, ResilientVecEnv and our multi-agent envs can, and wrappers around "
+        "those in this process."
     )
 
 
