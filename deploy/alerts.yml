@@ -2,6 +2,20 @@
 groups:
   - name: envpool-mgr
     rules:
+      # A run that stands still fires this within 5 minutes.
+      - alert: EnvpoolLosingTime
+        expr: sum without (kind) (increase(envpool_mgr_seconds_lost_total[10m])) > 150
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Callers of {{ $labels.pool }} stood still for over a quarter of 10 minutes. Run: envpool-mgr status"
+
+      - alert: EnvpoolIdleLease
+        expr: envpool_mgr_lease_idle_seconds > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: "An env holds slot {{ $labels.slot }} of {{ $labels.pool }}, and has made no step for 30 minutes."
+
       - alert: EnvpoolDown
         expr: >-
           sum without (slot) (envpool_mgr_simulator_up) == 0

@@ -1,6 +1,41 @@
 # Run with: promtool test rules deploy/alerts_test.yml
 rule_files: [alerts.yml]
 tests:
+  - name: a run stalls at minute 10, and another loses 5 s a minute
+    interval: 1m
+    input_series:
+      - series: 'envpool_mgr_seconds_lost_total{pool="sim",kind="hang"}'
+        values: 0+0x10 30+0x20
+      - series: 'envpool_mgr_seconds_lost_total{pool="sim",kind="wait"}'
+        values: 0+0x10 30+60x5 330+0x15
+      - series: 'envpool_mgr_seconds_lost_total{pool="spare",kind="replacement"}'
+        values: 0+5x30
+    alert_rule_test:
+      - {eval_time: 12m, alertname: EnvpoolLosingTime}
+      - eval_time: 14m
+        alertname: EnvpoolLosingTime
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: sim}
+            exp_annotations:
+              summary: "Callers of sim stood still for over a quarter of 10 minutes. Run: envpool-mgr status"
+      - {eval_time: 26m, alertname: EnvpoolLosingTime}
+
+  - name: an env is forgotten, and another pauses for 20 minutes
+    interval: 1m
+    input_series:
+      - series: 'envpool_mgr_lease_idle_seconds{pool="sim",slot="0"}'
+        values: 0+60x40
+      - series: 'envpool_mgr_lease_idle_seconds{pool="sim",slot="1"}'
+        values: 0+60x20 0+60x20
+    alert_rule_test:
+      - {eval_time: 29m, alertname: EnvpoolIdleLease}
+      - eval_time: 31m
+        alertname: EnvpoolIdleLease
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: sim, slot: "0"}
+            exp_annotations:
+              summary: "An env holds slot 0 of sim, and has made no step for 30 minutes."
+
   - name: a pool is down, but not one that is drained or briefly restarting
     interval: 1m
     input_series:

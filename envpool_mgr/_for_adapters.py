@@ -26,6 +26,7 @@ from envpool_mgr._evaluation.replaying import replaying
 from envpool_mgr._forks import private as close_in_forks
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
+from envpool_mgr._observe.lost_time import LostTime, Span
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pickling import pickled
 from envpool_mgr._pool.info import PoolInfo
@@ -46,9 +47,11 @@ __all__ = [
     "Finding",
     "Log",
     "LoopThread",
+    "LostTime",
     "MaskOption",
     "PoolInfo",
     "SavesAgents",
+    "Span",
     "StickyServer",
     "UnprovedReply",
     "check_machine",

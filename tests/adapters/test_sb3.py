@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,12 +21,12 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.monitor import Monitor, load_results
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
 from envpool_mgr import GrpcEnv, GrpcServer, ResilientEnv
 from envpool_mgr_adapters import sb3
 from envpool_mgr_adapters.sb3 import FaultCallback, ResilientVecEnv
-from tests.support import freeze, kill
+from tests.support import freeze, kill, stub
 from tests.support.envs import Unlucky
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation environment")]
@@ -163,6 +164,21 @@ def test_the_callback_scores_no_cut_episode_and_the_monitor_files_none(tmp_path)
     assert (judge.best_mean_reward, judge.last_mean_reward, judge.cut_episodes) == (10, 10, 6)
     assert ours.faults > 6
     assert set(load_results(tmp_path).r) == {10}
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, pytest.param(SubprocVecEnv, marks=pytest.mark.long)])
+def test_the_log_has_the_time_lost_with_no_callback(kind, make_pool):
+    pool, table = make_pool(size=2), io.StringIO()
+    envs = kind([lambda: ResilientEnv(lambda at: stub.Saboteur(at, rate=0), pool=pool)])
+    model = PPO("MlpPolicy", envs, n_steps=8, batch_size=8, n_epochs=1, **SMALL)
+    model.set_logger(Logger(None, [HumanOutputFormat(table)]))
+    model.learn(8)
+    assert "seconds_lost" not in table.getvalue()
+    kill(next(slot.pid for slot in pool.status().slots if slot.holders))
+    model.learn(8, reset_num_timesteps=False)
+    envs.close()
+    [logged] = re.findall(r"seconds_lost +\| (\S+)", table.getvalue())
+    assert float(logged) == pytest.approx(pool.status().seconds_lost, rel=0.1)
 
 
 def test_a_script_that_never_names_the_adapter_learns_nothing_invented():

@@ -1,5 +1,7 @@
 """Real TorchRL."""
 
+import logging
+
 import pytest
 
 pytest.importorskip("torchrl")
@@ -58,6 +60,13 @@ def test_a_collector_fills_its_own_replay_buffer_with_real_steps(envs):
     assert buffer[:]["next", "reward"].sum() == buffer[:].numel() == 400
     with pytest.raises(ConfigError, match="extend_buffer=True"):
         collect(envs, replay_buffer=buffer, extend_buffer=False)
+
+
+def test_a_collector_logs_the_time_lost(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torchrl"), "propagate", True)
+    collect(1)
+    lines = [line for line in caplog.messages if line.startswith("envpool/seconds_lost: ")]
+    assert len(lines) == 4
 
 
 def test_a_collector_of_trajectories_gives_whole_ones():

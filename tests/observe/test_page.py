@@ -1,10 +1,12 @@
 """The status page, in a real browser."""
 
 import base64
+import contextlib
 import os
 import shutil
 import sys
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -70,6 +72,31 @@ def test_it_refreshes_by_itself_and_shows_server_output_as_text(
     assert [line for line in browser.get_log("browser") if url in line["message"]] == []
     pool.close()
     until_shown("The pool does not answer")
+
+
+@pytest.mark.slow
+def test_in_a_stall_its_cause_comes_first(browser, make_pool, make_env, tmp_path):
+    pool = make_pool(name="sim")
+    env = make_env(stub.Client, pool=pool)
+    env.reset()
+    browser.get(pool.serve_metrics().removesuffix("metrics"))
+
+    def lines():
+        return browser.execute_script("return document.body.innerText").split("\n\n")
+
+    assert lines()[1].startswith("No time lost in ")
+    (tmp_path / "no-boot").touch()
+    FaultInjector(pool).kill()
+    env.step(0)
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+        stack.callback((tmp_path / "no-boot").unlink)
+        threads.submit(env.reset)
+        until(lambda: "waits for an instance" in lines()[1], what=lines)
+        browser.save_screenshot(tmp_path / "stall.png")
+        name, cause, cost, *_ = lines()
+    assert (name, cause[:12], cost[:11]) == ("sim", "Stalled for ", "Time lost: ")
+    assert "Slot 0 has been down for" in cause
+    assert "was killed by SIGKILL" in cause
 
 
 def test_it_is_not_shown_under_a_strange_name_or_without_its_token(make_pool):

@@ -6,6 +6,7 @@ Checkpoints name this module and its class, so neither may move.
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +17,13 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from envpool_mgr import FAULT_KEY, ResilientEnv
 from envpool_mgr._for_adapters import FAULT_KINDS, require_private
+from envpool_mgr_adapters._time_lost import TimeLost
 from envpool_mgr_adapters.rllib import _registry
 from envpool_mgr_adapters.rllib._multi_agent import PENALISED_KEY, GuardedMultiAgentEnv
 
 _KEY = "envpool"
+# The beginnings and the ends of the periods that runners have lost, in turn.
+_MOMENTS = "lost_moments"
 
 
 class FaultCallback(RLlibCallback):
@@ -29,18 +33,34 @@ class FaultCallback(RLlibCallback):
     `configure` adds it. It also works alone, on any `ResilientEnv`: list it before callbacks that
     read samples. It logs these under `result["env_runners"]["envpool"]`:
 
+    - `seconds_lost`, `seconds_lost_lifetime`: for how long a runner has stood still in its envs.
     - `faults`, `faults_lifetime`, and `faults_by_kind[kind]`: steps that met a fault.
     - `episode_return_mean`, `episode_len_mean`: over episodes that no fault cut short.
     """
+
+    @functools.cached_property
+    def _time_lost(self) -> TimeLost:
+        """A runner's callback takes its envs' news, and the algorithm's adds them up."""
+        return TimeLost()
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         _registry.check_room(algorithm.config)
         _registry.keep_spaces(algorithm)
 
     def on_environment_created(self, *, env: Any, **kwargs: Any) -> None:
-        for each in getattr(env.unwrapped, "envs", ()):
-            if isinstance(core := each.unwrapped, ResilientEnv | GuardedMultiAgentEnv):
-                core.take_charge_of_faults()
+        for guarded in _guarded_in(env):
+            guarded.take_charge_of_faults()
+        self._time_lost.news(lambda after: ())  # from now on
+
+    def on_train_result(self, *, result: Any, **kwargs: Any) -> None:
+        before = self._time_lost.seconds
+        for part in (result, result.get("evaluation", {})):
+            moments = part.get("env_runners", {}).get(_KEY, {}).pop(_MOMENTS, None)
+            if isinstance(moments, list):  # RLlib shows an empty series as NaN
+                self._time_lost.add(zip(moments[::2], moments[1::2], strict=True))
+        ours = result.setdefault("env_runners", {}).setdefault(_KEY, {})
+        ours["seconds_lost"] = self._time_lost.seconds - before
+        ours["seconds_lost_lifetime"] = self._time_lost.seconds
 
     def on_episode_end(
         self,
@@ -74,12 +94,23 @@ class FaultCallback(RLlibCallback):
             metrics_logger.log_value(
                 (_KEY, "faults_by_kind", kind), kinds.count(kind), reduce="sum"
             )
+        # To sum their seconds would count an outage once for each runner.
+        envs = _guarded_in(env_runner.env)
+        for period in self._time_lost.news(lambda after: (e._lost_periods(after) for e in envs)):
+            for moment in period:
+                metrics_logger.log_value((_KEY, _MOMENTS), moment, reduce="item_series")
         # In place, since the runner returns this list. An empty chunk would crash PPO.
         samples[:] = [
             _without_last_step(chunk) if _was_cut(chunk) else chunk
             for chunk in samples
             if not (_was_cut(chunk) and len(chunk) == 1)
         ]
+
+
+def _guarded_in(vector: Any) -> list[ResilientEnv]:
+    cores = (each.unwrapped for each in getattr(vector.unwrapped, "envs", ()))
+    found = (core._guard.env if isinstance(core, GuardedMultiAgentEnv) else core for core in cores)
+    return [env for env in found if isinstance(env, ResilientEnv)]
 
 
 def _leave_out_of_metrics(runner: Any, ids: set[str]) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from stable_baselines3.common import callbacks
 
 from envpool_mgr import FAULT_KEY
+from envpool_mgr_adapters.sb3._logging import seconds_lost
 
 
 class FaultCallback(callbacks.BaseCallback):
-    """Logs `envpool/faults`.
+    """Logs `envpool/faults`, and `envpool/seconds_lost` even while that is 0.
 
     Attributes:
         faults: How many steps have met a fault.
@@ -22,6 +23,7 @@ class FaultCallback(callbacks.BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.logger.record("envpool/faults", self.faults)
+        self.logger.record("envpool/seconds_lost", seconds_lost(self.model))
 
 
 class EvalCallback(callbacks.EvalCallback):

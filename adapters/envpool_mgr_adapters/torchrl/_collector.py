@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torchrl import logger
 from torchrl.collectors import Collector
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded
 from envpool_mgr._for_adapters import require_private
 from envpool_mgr_adapters._patching import patch_method
+from envpool_mgr_adapters._time_lost import TimeLost
 from envpool_mgr_adapters.torchrl._batches import DropInventedSteps, invented_in
 from envpool_mgr_adapters.torchrl._env import FaultReader
 
@@ -23,6 +26,7 @@ _STEPS_ONLY = {
     "pre_collect_hook": None,
     "reset_at_each_iter": False,
 }
+_lost = weakref.WeakKeyDictionary[Any, TimeLost]()
 
 
 def install() -> None:
@@ -33,6 +37,15 @@ def _rollout(own: Callable[[Any], Any], collector: Any) -> Any:
     if FAULT_KEY not in collector.env.observation_spec.keys():  # noqa: SIM118  (it is no dict)
         return own(collector)
     FaultReader.has_collector = True
+    lost = _lost.setdefault(collector, TimeLost())
+    batch = _full_batch(own, collector)
+    if news := lost.news(lambda after: [env._lost_periods(after) for env in FaultReader.envs]):
+        lost.add(news)
+        logger.info("envpool/seconds_lost: %.1f", lost.seconds)
+    return batch
+
+
+def _full_batch(own: Callable[[Any], Any], collector: Any) -> Any:
     if collector.replay_buffer is not None and not collector.extend_buffer:
         raise ConfigError(
             "This collector stores each step at once, and so would store one that a fault has "

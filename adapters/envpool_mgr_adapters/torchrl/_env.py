@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import gymnasium as gym
 import torch
@@ -37,9 +38,12 @@ class FaultReader(BaseInfoDictReader):  # type: ignore[misc]
 
     # Whether a collector has run in this process. If so, its envs need no advice.
     has_collector = False
+    # The guarded envs that TorchRL has in this process.
+    envs: ClassVar[weakref.WeakSet[ResilientEnv]] = weakref.WeakSet()
 
     def __init__(self, guarded: ResilientEnv) -> None:
         self._guarded = guarded
+        self.envs.add(guarded)
 
     def __call__(self, info: dict[str, Any], data: Any) -> Any:
         if FAULT_KEY not in info:
