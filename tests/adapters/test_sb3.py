@@ -3,7 +3,6 @@
 import io
 import pickle
 import re
-import re
 import subprocess
 import sys
 from pathlib import Path
