@@ -27,6 +27,7 @@ from envpool_mgr._forks import private as close_in_forks
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._observe.counts import FAULT_KINDS, FaultKind
 from envpool_mgr._observe.lost_time import LostTime, Span
+from envpool_mgr._observe.summary import pool_closed as sum_up_pool
 from envpool_mgr._options import count, seconds
 from envpool_mgr._pickling import pickled
 from envpool_mgr._pool.info import PoolInfo
@@ -74,6 +75,7 @@ __all__ = [
     "resolve",
     "rows",
     "seconds",
+    "sum_up_pool",
     "this_machine",
     "visible_gpus",
 ]

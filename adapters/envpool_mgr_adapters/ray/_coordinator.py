@@ -17,7 +17,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from envpool_mgr import ConfigError, Incident, Pool, PoolUnavailable, read_incidents
+from envpool_mgr import ConfigError, Incident, Pool, PoolStatus, PoolUnavailable, read_incidents
 from envpool_mgr._for_adapters import PoolInfo, describe_error, info_of
 from envpool_mgr.extend import Backend, Relay, Switchboard
 from envpool_mgr_adapters._deadlines import ends_within
@@ -72,12 +72,15 @@ class Coordinator:
         except (ConfigError, OSError) as error:
             return error
 
-    async def close(self) -> None:
+    async def close(self) -> PoolStatus:
+        """The caller logs the summary, since Ray may end this actor before it forwards a log."""
+        logging.getLogger("envpool_mgr.summary").disabled = True
         self._watcher.cancel()
         await asyncio.to_thread(self._pool.close)
         closing = [asyncio.ensure_future(r.close.remote()) for r in self._relays.values()]
         if closing:
             await asyncio.wait(closing, timeout=10)
+        return await asyncio.to_thread(self._pool.status)
 
     async def _watch_nodes(self) -> None:
         serving: dict[str, asyncio.Task[None]] = {}

@@ -12,7 +12,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from envpool_mgr import ConfigError, Pool, PoolUnavailable
-from envpool_mgr._for_adapters import PoolInfo, info_of, needs_extra, pickled, read_pool
+from envpool_mgr._for_adapters import (
+    PoolInfo,
+    info_of,
+    needs_extra,
+    pickled,
+    read_pool,
+    sum_up_pool,
+)
 from envpool_mgr.extend import Backend
 from envpool_mgr_adapters.ray._names import NAMESPACE, node_here, relay_address, short
 from envpool_mgr_adapters.ray._needs import Needs
@@ -209,7 +216,8 @@ def ask(coordinator: Any, name: str, method: str, *args: Any) -> Any:
 def _shut_down(coordinator: Any, name: str) -> None:
     ray = _running_ray()
     try:
-        ray.get(coordinator.close.options(max_task_retries=3).remote(), timeout=_ANSWER_SECONDS)
+        closing = coordinator.close.options(max_task_retries=3).remote()
+        sum_up_pool(ray.get(closing, timeout=_ANSWER_SECONDS), name)
     except ray.exceptions.RayError as error:
         logger.warning("Pool %r did not close in good order: %s", name, error)
     ray.kill(coordinator)

@@ -57,7 +57,7 @@ def test_a_handle_from_another_machine_works_in_a_process_without_ray(make_ray_p
     assert output_of(tmp_path, source, cwd=tmp_path) == "0\n"
 
 
-def test_an_episode_resumes_on_another_instance(make_ray_pool, make_env):
+def test_an_episode_resumes_on_another_instance(make_ray_pool, make_env, caplog):
     pool = make_ray_pool(size=2)
     env = make_env(stub.Client, pool=pool, resume=True, resume_key=lambda seen, _: seen[1:])
     server = int(env.reset()[0][0])
@@ -66,6 +66,9 @@ def test_an_episode_resumes_on_another_instance(make_ray_pool, make_env):
     [other, steps, _], *rest = env.step(0)
     assert (other != server, steps, rest) == (True, 2, [1, False, False, {}])
     until(lambda: pool.status().counts.resumes["resumed"] == 1)
+    assert pool.status().seconds_lost > 0
+    env.close(), pool.close()
+    assert caplog.text.count("Summary of 'pool'. Faults: 1 ") == 1
 
 
 def test_wrong_options_and_commands_are_named(make_ray_pool):
