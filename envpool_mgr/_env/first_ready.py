@@ -33,7 +33,7 @@ class FirstReady(Calls[Result]):
         self._with_caller: set[int] = set()
         self._ended: set[int] = set()
         self._left_at, self._is_abandoned = _clock.now(), False
-        self._caller = envs[0]._launcher.caller
+        self._caller, self._usual_step = envs[0]._launcher.caller, 0.0
         self._caller.go_on()
 
     def reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
@@ -73,9 +73,10 @@ class FirstReady(Calls[Result]):
         with self:
             self._catch_up()
             # Until a healthy env would have answered, an env in trouble holds nobody up.
-            self._caller.wait(self._guards[0].counts.slowest_step)
+            self._caller.wait(self._usual_step)
             results = self.collect(number)
-            self._caller.go_on()
+            if self._caller.go_on():
+                self._usual_step = self._guards[next(iter(results))].counts.usual_step
         self._with_caller.update(results)
         self._left_at = _clock.now()
         return results

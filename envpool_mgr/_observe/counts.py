@@ -70,6 +70,11 @@ class Counts:
         for operation, histogram in other.calls.items():
             self.calls[operation].add(histogram, sign)
 
+    @property
+    def usual_step(self) -> float:
+        """Seconds within which half of the steps have ended."""
+        return min(self.calls["step"].median or 0.0, self.slowest_step)
+
     def copy(self) -> Counts:
         copy = Counts()
         copy.add(self)

@@ -52,14 +52,15 @@ class Caller:
         """It waits for its envs from now on, and would for so long without a fault too."""
         self.held_from = monotonic() + usual_seconds
 
-    def go_on(self) -> None:
-        """It no longer waits for its envs, though some of them may still be in trouble."""
-        if monotonic() > self.held_from:
+    def go_on(self) -> bool:
+        """It no longer waits for its envs, of which some may be in trouble. Says if it is late."""
+        if is_late := monotonic() > self.held_from:
             for member in self._alive():
                 for stall in member.standing():
                     if stall.kind != "hang":
                         member.add(stall.kind, stall.since)
         self.held_from = math.inf
+        return is_late
 
     def _alive(self) -> list[Stalls]:
         return [member for each in tuple(self._members) if (member := each()) is not None]

@@ -64,7 +64,7 @@ def _concerns(status: PoolStatus) -> Iterator[str]:
         )
         if failures >= _CRASH_LOOP_FAILURES:
             since = f"{failures} times in {span(_CRASH_LOOP_SECONDS)}"
-            yield f"Slot {slot.slot} has failed {since}. The last time: {slot.last_failure}."
+            yield f"Slot {slot.slot} has failed {since}. The last time, it {slot.last_failure}."
         if slot in down and _seconds_down(slot) >= _SOME_DOWN_SECONDS:
             yield _state_of(slot)
         if slot.idle_seconds >= _IDLE_SECONDS:
@@ -97,7 +97,7 @@ def _state_of(slot: SlotStatus) -> str:
     state = "in backoff" if slot.state == "backoff" else slot.state
     return (
         f"Slot {slot.slot} has been down for {span(_seconds_down(slot))}, and is {state}."
-        + f" Its last failure: {slot.last_failure}." * bool(slot.last_failure)
+        + f" It {slot.last_failure}." * bool(slot.last_failure)
         + f" Its probe says: {slot.last_miss}." * bool(slot.last_miss)
     )
 

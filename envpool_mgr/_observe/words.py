@@ -75,9 +75,8 @@ def headline(status: PoolStatus) -> str:
 
 
 def pace(counts: Counts) -> str:
-    usual = min(counts.calls["step"].median or 0.0, counts.slowest_step)
     return (
-        f"usually up to {duration(usual)}, slowest {duration(counts.slowest_step)}, "
+        f"usually up to {duration(counts.usual_step)}, slowest {duration(counts.slowest_step)}, "
         f"deadline {duration(counts.step_deadline)}"
     )
 

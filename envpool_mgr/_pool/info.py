@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class PoolInfo:
         """Whether this process sums up its faults. For a trainer's workers, the pool does that."""
         if self.follows_name or self.node is not None:
             return self.node is None
-        return self.owner_pid not in (parent.pid for parent in psutil.Process().parents())
+        return self.owner_pid == os.getpid() or self.owner_pid not in _ancestors(os.getpid())
 
     def explain_unreachable(self, error: OSError) -> str:
         if self.node is not None and self.may_come_back:
@@ -72,3 +73,11 @@ class PoolInfo:
                 f"{self.owner_pid}, has died."
             )
         return f"Cannot reach pool {self.name!r} at {self.address}: {error}."
+
+
+@functools.cache
+def _ancestors(pid: int) -> list[int]:
+    try:
+        return [parent.pid for parent in psutil.Process(pid).parents()]
+    except (OSError, psutil.Error):  # it is asked in a fault, which may be a lack of descriptors
+        return []

@@ -17,7 +17,9 @@ VERSION_1 = Path(__file__).with_name("data") / "incidents-v1.jsonl"
 
 
 def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    """Beside the summary."""
+    records = (record for record in caplog.records if record.name != "envpool_mgr.summary")
+    return [record.getMessage() for record in records if record.levelno >= logging.WARNING]
 
 
 def test_a_killed_server_leaves_a_fault_a_restart_and_one_warning(make_pool, make_env, caplog):

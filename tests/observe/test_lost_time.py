@@ -217,7 +217,7 @@ def test_an_env_in_trouble_costs_nothing_until_recv_has_to_wait_for_it(make_pool
         assert before < 0.25 * (time.monotonic() - began)
         with boots_after(tmp_path, 1.5), Stopwatch() as watch:
             envs.recv(2)
-        usual = pool.status().counts.slowest_step
+        usual = pool.status().counts.usual_step
         assert pool.status().seconds_lost - before == pytest.approx(watch.seconds - usual, rel=0.15)
 
 
