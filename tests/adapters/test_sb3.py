@@ -165,7 +165,11 @@ def test_the_callback_scores_no_cut_episode_and_the_monitor_files_none(tmp_path)
     assert set(load_results(tmp_path).r) == {10}
 
 
-@pytest.mark.parametrize("kind", [DummyVecEnv, pytest.param(SubprocVecEnv, marks=pytest.mark.long)])
+def in_processes(factories):
+    return SubprocVecEnv(factories, start_method="spawn")  # a fork server would outlive the test
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, pytest.param(in_processes, marks=pytest.mark.long)])
 def test_the_log_has_the_time_lost_with_no_callback(kind, make_pool):
     pool, table = make_pool(size=2), io.StringIO()
     envs = kind([lambda: ResilientEnv(lambda at: stub.Saboteur(at, rate=0), pool=pool)])

@@ -65,8 +65,7 @@ def test_a_collector_fills_its_own_replay_buffer_with_real_steps(envs):
 def test_a_collector_logs_the_time_lost(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("torchrl"), "propagate", True)
     collect(1)
-    lines = [line for line in caplog.messages if line.startswith("envpool/seconds_lost: ")]
-    assert len(lines) == 4
+    assert len({each for each in caplog.records if "envpool/seconds_lost: " in each.message}) == 4
 
 
 def test_a_collector_of_trajectories_gives_whole_ones():
