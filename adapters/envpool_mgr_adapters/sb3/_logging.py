@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from envpool_mgr_adapters._patching import patch_method
 from envpool_mgr_adapters._time_lost import Period, TimeLost
+from envpool_mgr_adapters.sb3._batch import BatchVecEnv
 from envpool_mgr_adapters.sb3._vec_env import guarded_in
 
 # Not on the model, whose attributes are saved with it.
@@ -47,4 +48,6 @@ def _dump_logs(own: Callable[..., None], model: Any, *args: Any, **kwargs: Any) 
 def _periods(envs: Any, after: float) -> list[list[Period]]:
     if isinstance(envs.unwrapped, SubprocVecEnv) and envs.has_attr("_lost_periods"):
         return list(envs.env_method("_lost_periods", after))
+    if isinstance(envs.unwrapped, BatchVecEnv):  # its batches have one caller
+        return [envs.unwrapped._envs._group.envs[0]._lost_periods(after)]
     return [env._lost_periods(after) for env in guarded_in(envs)]
