@@ -91,7 +91,7 @@ def test_invented_transitions_are_learned_only_without_the_callback(
     assert faults == ours["faults_lifetime"] > 0
     lost = sum(result["env_runners"]["envpool"]["seconds_lost"] for result in results)
     assert lost == pytest.approx(ours["seconds_lost_lifetime"])
-    assert lost == pytest.approx(pool.status().seconds_lost, rel=0.1)
+    assert 0 < lost < 1.1 * pool.status().seconds_lost  # which has the first waits too
     assert sum(ours["faults_by_kind"].values()) == ours["faults"]
     assert total == sampled["num_env_steps_sampled_lifetime"] - faults
     assert (ours["episode_return_mean"], ours["episode_len_mean"]) == (10, 10)
