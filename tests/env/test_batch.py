@@ -79,7 +79,7 @@ def test_bad_data_truncates_its_row_and_a_crash_its_batch(make_batch, mode):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_row_that_cannot_be_reset_alone_is_out_until_its_episode_ends(make_batch, mode):
-    envs = make_batch(functools.partial(counters, 3, mode, takes_mask=False))
+    envs = make_batch(functools.partial(counters, 3, mode, takes_mask=False), isolation="none")
     kept = play(envs, {1: [GO, NAN, GO]})
     assert begins(kept[0], episode() * 2)
     assert begins([step for step in kept[1] if step != "cut"], [*episode(1), *episode()])
@@ -94,7 +94,7 @@ def test_an_env_that_only_seems_to_take_a_mask_costs_its_batch_and_gives_no_fals
             self.mask = options and options["reset_mask"]
             return super().reset(seed=seed)
 
-    kept = play(make_batch(lambda: Forgetful(counters())), {1: [GO, NAN, GO]})
+    kept = play(make_batch(lambda: Forgetful(counters()), isolation="none"), {1: [GO, NAN, GO]})
     assert all(begins(row, [*episode(1), "cut", *episode()]) for row in kept)
 
 
@@ -102,7 +102,10 @@ def test_monitors_inside_count_no_cut_episode_and_check_judges_each_row(make_bat
     def check(observations, rewards, info):
         return (rewards > 0) & (observations[:, 0] != [-1, -1, 3])
 
-    envs = make_batch(lambda: wrappers.vector.RecordEpisodeStatistics(counters()), check=check)
+    def make():
+        return wrappers.vector.RecordEpisodeStatistics(counters())
+
+    envs = make_batch(make, check=check, isolation="none")
     envs.reset()
     lengths = [[], [], []]
     for number in range(13):

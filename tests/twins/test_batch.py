@@ -66,7 +66,7 @@ def roll_out(run, envs, steps=50, seed=3, as_action=lambda action: action):
 
 @pytest.mark.parametrize(
     "mode",
-    [pytest.param(m, marks=[pytest.mark.long] * (m.value == "NextStep")) for m in AutoresetMode],
+    [pytest.param(m, marks=[pytest.mark.long] * (m.value != "SameStep")) for m in AutoresetMode],
 )
 def test_two_batches_are_one_sync_vector_env(tmp_path, mode):
     def script(run):
