@@ -149,6 +149,7 @@ class BatchVecEnv(VecEnv):
                 values = self._by_row(values)
             elif rows.has_rows(values, self.num_envs):
                 values = rows.as_numpy(values)
+                values = values.tolist() if values.ndim == 1 else values  # plain numbers again
             else:
                 values = [values] * self.num_envs
             mask = rows.as_numpy(info.get(f"_{key}", np.ones(self.num_envs)))
