@@ -320,3 +320,34 @@ def test_a_cut_call_that_is_safe_to_repeat_is_repeated(start, tmp_path, route):
     with ThreadPoolExecutor(4) as threads:
         statuses = threads.map(lambda _: call(url, route, seconds=0.1)[0], range(12))
         assert (set(statuses), mishap.exists()) == ({200}, False)
+
+
+@pytest.mark.long
+def test_a_busy_sglang_whose_health_is_late_runs_each_generation_once(make_pool, tmp_path):
+    pool = make_pool(backend(tmp_path, "sglang"), size=2, capacity=8, probe_interval=0.5)
+    with Gateway(pool) as gateway, ThreadPoolExecutor(4) as threads:
+        running = [threads.submit(call, gateway.url, "/generate", until="go") for _ in range(4)]
+        until(lambda: len(noted(tmp_path, "heard")) == 4)
+        for pid in (before := pids(pool)):
+            (tmp_path / f"health-{pid}").write_text("4")
+        began = sum(slot_of(pool).state_seconds.values())
+        until(lambda: sum(slot_of(pool).state_seconds.values()) > began + 12)
+        assert call(gateway.url, "/v1/completions")[0] == 200
+        (tmp_path / "go").touch()
+        assert {each.result(60)[0] for each in running} == {200}
+    assert (pids(pool), sum(len(heard(tmp_path, pid, "/generate")) for pid in before)) == (
+        before,
+        4,
+    )
+
+
+@pytest.mark.long
+def test_a_healthy_generation_that_outlasts_the_timeout_runs_once(start, tmp_path):
+    pool, url = start(2, "sglang", timeout=3)
+    with ThreadPoolExecutor(5) as threads:
+        slow = threads.submit(call, url, "/generate", until="never")
+        while not slow.done():
+            quick = threads.map(lambda _: call(url, "/v1/completions", seconds=0.1)[0], range(4))
+            assert set(quick) == {200}
+    runs = sum(len(heard(tmp_path, pid, "/generate")) for pid in pids(pool))
+    assert (slow.result()[0], runs, pool.status().restarts) == (502, 1, 0)
