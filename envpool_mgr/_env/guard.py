@@ -208,7 +208,7 @@ class Guard:
     # Going on from where another guard has got to
 
     def progress(self) -> Progress:
-        episodes, tickets = self.episodes, self.standbys and self.standbys.position
+        episodes, tickets = self.episodes, self.standbys.position if self.standbys else None
         cut = episodes.last_cut and (*episodes.last_cut, episodes.cut_by is not None)
         setup, recording = self.envs.setup, None if cut else episodes.recording
         return Progress(
