@@ -33,14 +33,16 @@ def serve(port):
 
 
 async def rate(call, at_once):
+    """Requests for each second, and for each second of this process's CPU."""
+
     async def caller(numbers):
         for _ in numbers:
             assert (await call())["score"] == 1
 
     async def run(requests):
-        numbers, started = iter(range(requests)), time.perf_counter()
+        numbers, started, used = iter(range(requests)), time.perf_counter(), time.process_time()
         await asyncio.gather(*(caller(numbers) for _ in range(at_once)))
-        return requests / (time.perf_counter() - started)
+        return requests / (time.perf_counter() - started), requests / (time.process_time() - used)
 
     await run(at_once)  # opens the connections
     return await run(REQUESTS)
@@ -92,16 +94,17 @@ def main():
         multiprocessing.get_context("spawn").Pool(1) as elsewhere,
     ):
         pool.wait_ready(60)
-        print("pool    at once  aiohttp  ServicePool  ratio")
+        print("pool    at once  aiohttp  ServicePool  ratio  by CPU")
         for at_once in (128, 512):
             for name, run in (
                 ("local", measure),
                 ("handle", lambda *a: elsewhere.apply(measure, a)),
             ):
                 rounds = run(pool, at_once)
-                bare, ours = (statistics.median(rates) for rates in zip(*rounds, strict=True))
-                ratio = statistics.median(ours / bare for bare, ours in rounds)
-                print(f"{name:8}{at_once:7}{bare:9.0f}{ours:13.0f}{ratio:7.2f}", flush=True)
+                bare, ours = (statistics.median(r[side][0] for r in rounds) for side in (0, 1))
+                ratio, by_cpu = (statistics.median(b[n] / a[n] for a, b in rounds) for n in (0, 1))
+                rates = f"{bare:9.0f}{ours:13.0f}{ratio:7.2f}{by_cpu:8.2f}"
+                print(f"{name:8}{at_once:7}{rates}", flush=True)
 
     with Pool(backend, size=3, capacity=8) as pool:
         pool.wait_ready(60)

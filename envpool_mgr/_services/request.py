@@ -70,7 +70,8 @@ class Request:
 
     @property
     def is_repeatable(self) -> bool:
-        is_safe = self.call.idempotent if self.session is None else self.session.gap is None
+        session = self.session
+        is_safe = self.call.idempotent if session is None else not (session.lease and session.gap)
         return (is_safe and self.may_repeat) or (self.has_not_run and bool(self.findings))
 
     @property

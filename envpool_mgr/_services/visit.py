@@ -151,8 +151,8 @@ class Visit:
                 self.is_faithful = False
                 if is_pristine and session.difference is None:
                     session.difference = f"the reply to call {number}, {entry.call}, differs"
-                if reply.status != entry.status:  # the call would not meet what it met before
-                    self.obstacle = "not kept", None
-                if self.obstacle or not self._request.may_be_guilty:
+                is_astray = reply.status != entry.status  # the call would not meet what it met
+                self._request.may_repeat &= not (is_astray and is_pristine)
+                if is_astray or not self._request.may_be_guilty:
                     self.obstacle = "not kept", None
                     return
