@@ -230,16 +230,15 @@ class Attempt:
         raise ConfigError(f"A reply is larger than max_reply_bytes={most}.")
 
     def _inspect(self) -> Wrong | None:
-        status, is_creation = self.response.status, self.call.creates_response
+        status, abort = self.response.status, None
         if status in (429, 503):
             return Wrong(f"status {status}", "busy", "timeout", retry_after=_delay(self.response))
         if self._stream is not None:
-            whole = StreamWatch(creates_response=is_creation)
+            whole = StreamWatch(creates_response=self.call.creates_response)
             whole.feed(self.body + b"\n")
             abort = whole.abort
-        else:
-            may_abort = status < 300 and self.is_generation
-            abort = abort_in(self.body, creates_response=is_creation) if may_abort else None
+        elif status < 300 and self.is_generation:
+            abort = abort_in(self.body, creates_response=self.call.creates_response)
         if abort is not None:
             return Wrong(abort, "refusal", is_abort=True)
         if status in (502, 504):

@@ -138,6 +138,7 @@ class Dispatcher:
             attempt.load.answered_at = now()
             attempt.lease.vouch()
         else:
+            attempt.ended = now()
             self._exchanges.note_answer(attempt, None)
         return part
 
@@ -305,11 +306,11 @@ class Dispatcher:
             self._exchanges.note_answer(attempt, session)
         if request.outcomes:
             self._outliers.answered_at_last(request, attempt)
-        instance, pin = lease.claim.instance, request.pin
-        if pin is not None and (
-            pin.instance == instance or pin.instance in (request.refusals or ())
+        if (pin := request.pin) and pin.instance in (
+            lease.claim.instance,
+            *(request.refusals or ()),
         ):
-            pin.instance, pin.has_worked = instance, True
+            pin.instance, pin.has_worked = lease.claim.instance, True
         if request.trial is not None and attempt.response.status < 400:
             self._side_calls.start_trial(request.call, request.trial)
             request.trial = None

@@ -83,13 +83,13 @@ class Exchanges:
         return attempt
 
     def note_answer(self, attempt: Attempt, session: Session | None) -> None:
-        call, status, time = attempt.call, attempt.response.status, now()
+        call, status, time = attempt.call, attempt.response.status, attempt.ended
         attempt.load.answered_at = time
         if status < 400:
             name = call.route
-            self.traffic.worked(name, attempt.load).keep(
-                call, status, time - attempt.sent_at, session
-            )
+            route = self.traffic.worked(name, attempt.load)
+            if session is not None or (call.idempotent and time > route.full_until):
+                route.keep(call, status, time - attempt.sent_at, session)
             self.outliers.answered(name, attempt)
 
     async def hand_back(self, attempt: Attempt) -> None:

@@ -76,12 +76,13 @@ class Route:
 
     Attributes:
         restarted_at: When an instance was restarted for failing it, if nothing has worked since.
+        full_until: It has enough controls, and takes no newer one before then.
         failed_alone: The inputs that have failed alone since anything worked.
     """
 
     def __init__(self) -> None:
         self.has_worked = False
-        self.restarted_at = self._kept_at = -math.inf
+        self.restarted_at = self.full_until = -math.inf
         self.failed_alone: set[bytes] = set()
         self.controls: list[Control] = []
 
@@ -91,17 +92,15 @@ class Route:
             if session.first_good.get(call.route) != len(session.entries) or session.gap:
                 return
             control = Control(session.entries[: _MOST_CONTROL_CALLS + 1], seconds, session.visited)
-        elif call.idempotent and (len(self.controls) < _CONTROLS or now() > self._kept_at):
-            control = Control([Entry(call, status, None, {})], seconds)
         else:
-            return
+            control = Control([Entry(call, status, None, {})], seconds)
         size = sum(len(entry.call.body or b"") for entry in control.entries)
         if len(control.entries) <= _MOST_CONTROL_CALLS and size <= _MOST_CONTROL_BYTES:
             if len(self.controls) >= _CONTROLS:  # the oldest goes, but not the last cheap one
                 cheap = [kept for kept in self.controls if not kept.is_costly]
                 self.discard(self.controls[len(cheap) == 1 and cheap[0] is self.controls[0]])
             self.controls.append(control)
-            self._kept_at = now() + _CONTROL_SECONDS
+            self.full_until = now() + _CONTROL_SECONDS * (len(self.controls) >= _CONTROLS)
 
     def control(self, session: Session | None, on: InstanceId | None = None) -> Control | None:
         """The quickest of other callers. A block's calls never go where its state may be."""
@@ -128,9 +127,10 @@ class Traffic:
 
     def load(self, instance: InstanceId) -> Load:
         load = self._loads.get(instance[0])
-        if load is None or load.instance < instance:
-            load = self._loads[instance[0]] = Load(instance)
-        return load if load.instance == instance else Load(instance)
+        if load is not None and load.instance >= instance:
+            return load if load.instance == instance else Load(instance)
+        load = self._loads[instance[0]] = Load(instance)
+        return load
 
     def route(self, name: str) -> Route:
         route = self._routes[name] = self._routes.pop(name, None) or Route()
@@ -139,10 +139,11 @@ class Traffic:
         return route
 
     def worked(self, name: str, load: Load) -> Route:
-        route = self.route(name)
+        route = self._routes.get(name) or self.route(name)
         route.has_worked, route.restarted_at = True, -math.inf
-        route.failed_alone.clear()
-        load.failing.pop(name, None)
+        if route.failed_alone or load.failing:
+            route.failed_alone.clear()
+            load.failing.pop(name, None)
         return route
 
     def failed(self, call: Call, load: Load, *, was_alone: bool) -> None:
