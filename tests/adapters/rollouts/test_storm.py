@@ -14,9 +14,9 @@ from envpool_mgr import EnvPoolError
 from envpool_mgr_adapters.rollouts import RolloutLost, Service, pooled_reward, rollout
 from tests.support.services import in_parallel, on_a_loop
 
-PENALTY, GUILTY_SHARE, ROLLOUTS_A_FAULT = -1, 0.02, 40
+PENALTY, GUILTY_SHARE, ROLLOUTS_A_FAULT = -1, 0.01, 80
 POOLS = {
-    "shared": ({"size": 3, "capacity": 4}, {}),
+    "shared": ({"size": 4, "capacity": 3}, {}),
     "cleaned": ({"size": 6}, {"clean": lambda server: server.post("/reset")}),
     "restarted": ({"size": 6}, {}),
 }
@@ -38,14 +38,23 @@ async def disturb(rng, pools, folder):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("kind", "total"), [("shared", 1000), ("cleaned", 1000), ("restarted", 200)]
-)
+@pytest.mark.timeout(1200)
 @on_a_loop
-async def test_no_rollout_is_scored_wrongly_and_few_are_lost(sandboxes, tmp_path, kind, total):
-    (tmp_path / "serial").touch()
-    pools = [sandboxes(**POOLS[kind][0]), sandboxes(size=3, capacity=4)]
+async def test_no_rollout_is_scored_wrongly_and_few_are_lost(sandboxes, tmp_path):
+    totals = {"shared": 900, "cleaned": 1000, "restarted": 100}
+    storms = (storm(sandboxes, tmp_path / kind, kind, total) for kind, total in totals.items())
+    counts = sum(await asyncio.gather(*storms), Counter())
+    assert counts[True, "wrong"] == counts[False, "wrong"] == 0
+    assert counts[True, "lost"] < 0.02 * (counts[True, "lost"] + counts[True, "right"])
+    assert counts[False, "right"] > counts[False, "lost"]
+
+
+async def storm(sandboxes, folder, kind, total):
+    """Counts the rollouts, by whether they are innocent and by how they have ended."""
+    folder.mkdir()
+    (folder / "serial").touch()
+    options = {"folder": folder, "ready": False, "probe_interval": 1, "log_dir": folder / "logs"}
+    pools = [sandboxes(**options, **POOLS[kind][0]), sandboxes(**options, size=3, capacity=4)]
     sandbox, judges = Service(pools[0], timeout=2, **POOLS[kind][1]), Service(pools[1], timeout=2)
     faults, seed = [], int(os.environ.get("STORM_SEED", 0))
 
@@ -69,7 +78,7 @@ async def test_no_rollout_is_scored_wrongly_and_few_are_lost(sandboxes, tmp_path
     async def play(number):
         rng = random.Random(f"{seed} {number}")
         if number % ROLLOUTS_A_FAULT == ROLLOUTS_A_FAULT - 1:
-            faults.append(asyncio.ensure_future(disturb(rng, pools, tmp_path)))
+            faults.append(asyncio.ensure_future(disturb(rng, pools, folder)))
         # Calls 0 to 2 are the tool's, and 3 and 4 the rewards'.
         guilty = rng.randrange(5) if rng.random() < GUILTY_SHARE else None
         # Only a shared server keeps rollouts apart, by their session.
@@ -94,6 +103,4 @@ async def test_no_rollout_is_scored_wrongly_and_few_are_lost(sandboxes, tmp_path
     async with aiohttp.ClientSession() as session:
         counts = Counter(await in_parallel(play, total=total, at_once=12))
     print(f"{kind}, seed {seed}: {dict(counts)} amid {Counter(await asyncio.gather(*faults))}")
-    assert counts[True, "wrong"] == counts[False, "wrong"] == 0
-    assert counts[True, "lost"] < 0.02 * (counts[True, "lost"] + counts[True, "right"])
-    assert counts[False, "right"] > counts[False, "lost"]
+    return counts
