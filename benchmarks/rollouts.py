@@ -14,7 +14,7 @@ from benchmarks.services import JOB, bare_session, post, rate
 from envpool_mgr import Command, HttpProbe, Pool
 from envpool_mgr_adapters.rollouts import Service, rollout
 
-ROUNDS = 5
+ROUNDS, AT_ONCE = 5, 128
 
 
 async def one_round(service, direct, at_once):
@@ -38,12 +38,12 @@ def main():
     with Pool(backend, capacity=128) as pool:
         pool.wait_ready(60)
         service, direct = Service(pool), pool.status().slots[0].endpoint.url
-        print("at once  aiohttp  server.url  ratio  server.post  ratio")
-        for at_once in (32, 128):
-            rounds = [asyncio.run(one_round(service, direct, at_once)) for _ in range(ROUNDS)]
-            bare, url, own = (statistics.median(rates) for rates in zip(*rounds, strict=True))
-            by_url, by_own = (statistics.median(r[n] / r[0] for r in rounds) for n in (1, 2))
-            print(f"{at_once:7}{bare:9.0f}{url:12.0f}{by_url:7.2f}{own:13.0f}{by_own:7.2f}")
+        rounds = [asyncio.run(one_round(service, direct, AT_ONCE)) for _ in range(ROUNDS)]
+    for number, name in enumerate(("aiohttp", "server.url", "server.post")):
+        median = statistics.median(rates[number] for rates in rounds)
+        ratios = sorted(rates[number] / rates[0] for rates in rounds)
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{name:12}{median:6.0f} a second, ratio {statistics.median(ratios):.2f} ({spread})")
 
 
 if __name__ == "__main__":

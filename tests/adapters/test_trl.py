@@ -120,6 +120,7 @@ def test_a_call_that_kills_its_sandbox_is_scored(make_pool, tmp_path):
     assert "brings down" in str(trainer._logs["completion"][1])
 
 
+@pytest.mark.long
 def test_a_reward_on_the_pool_of_the_tools_is_graded_on_each_rows_instance(make_pool, tmp_path):
     pool = make_pool(services.backend(tmp_path), size=3)
 

@@ -91,7 +91,7 @@ def test_with_no_instance_the_block_does_not_run(sandboxes):
         pytest.fail("It ran.")
 
 
-@pytest.mark.parametrize("do", ["exits", "hangs", "fails"])
+@pytest.mark.parametrize("do", ["exits", "fails", pytest.param("hangs", marks=pytest.mark.long)])
 def test_what_the_policy_is_proved_to_have_done_is_no_loss(sandboxes, do):
     with rollout(Service(sandboxes(size=2), timeout=1)) as server:
         add(server, 1, do="time")  # so that its replay differs
