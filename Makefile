@@ -152,7 +152,7 @@ $(SKYRL): | $(UV)
 
 $(INSPECT)/.done: pyproject.toml | $(UV)
 	$(PYTHON) -m venv --without-pip $(INSPECT)
-	$(INSTALL) $(INSPECT) -e . inspect-ai==0.3.285 mcp==2.4.1
+	$(INSTALL) $(INSPECT) -e . inspect-ai==0.3.285 mcp==2.4.1 agent-client-protocol==0.12.1
 	touch $@
 
 $(VERL): | $(UV)
