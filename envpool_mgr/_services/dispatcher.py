@@ -87,7 +87,8 @@ class Dispatcher:
             request.findings = earlier
         self._under_way.add(request)
         try:
-            return await self._see_through(request)
+            answer: Attempt = await self._see_through(request)
+            return answer
         finally:
             self._under_way.remove(request)
             self._durations.observe(now() - request.began)

@@ -113,7 +113,7 @@ class Request:
         """The wrong reply that its caller would get: from the block's own instance, if any is."""
         replies = [failure for failure in self.failures if failure.wrong is not None]
         own = [reply for reply in replies if self.session and reply.lease is self.session.lease]
-        return (own or replies or [None])[-1]
+        return (own or replies)[-1] if replies else None
 
     async def take_turn(self) -> None:
         if self.session is not None and not self.has_turn:

@@ -67,7 +67,7 @@ class SideCalls:
             if not claim.is_overdue:
                 for _ in range(2):  # a debugger or a profiler stops a process for a moment
                     await asyncio.sleep(pause / 2)
-                    if not (lease.listeners and await on_loop(claim.is_stopped())):
+                    if len(lease.listeners) == 0 or not await on_loop(claim.is_stopped()):
                         return
                 self._leases.replace(claim.instance, "was stopped by a signal in mid-request")
             elif await self._answers_at_all(lease):

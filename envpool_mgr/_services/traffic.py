@@ -133,7 +133,8 @@ class Traffic:
         return load
 
     def route(self, name: str) -> Route:
-        route = self._routes[name] = self._routes.pop(name, None) or Route()
+        route = self._routes.pop(name) if name in self._routes else Route()
+        self._routes[name] = route
         if len(self._routes) > _MOST_ROUTES:
             del self._routes[next(iter(self._routes))]
         return route

@@ -146,7 +146,8 @@ class Visit:
                 if number == 1 and attempt.wrong is not None and is_pristine:
                     session.visited.discard(self._instance)  # it has taken nothing of the block
                 return
-            reply = attempt.reply()
+            if (reply := attempt.reply()).ok:
+                self._exchanges.traffic.worked(entry.call.route, self._load)
             if reply.status != entry.status or entry.digest not in (None, session.digest(reply)):
                 self.is_faithful = False
                 if is_pristine and session.difference is None:
