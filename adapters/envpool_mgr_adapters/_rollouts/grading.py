@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -33,7 +32,7 @@ class Grader:
     def __init__(
         self, service: Service | Pool, penalty: float = 0.0, *, may_abstain: bool = False
     ) -> None:
-        if not (isinstance(penalty, numbers.Real) and math.isfinite(penalty)):
+        if not (isinstance(penalty, int | float) and math.isfinite(penalty)):
             raise ConfigError(f"penalty must be a finite number; got {penalty!r}.")
         self.service, self.penalty = as_service(service), float(penalty)
         self._may_abstain = may_abstain

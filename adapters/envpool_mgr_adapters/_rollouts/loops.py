@@ -17,6 +17,8 @@ T = TypeVar("T")
 class Loop:
     """It starts on first use, and again in a forked child. Any thread may call it."""
 
+    _loop: asyncio.AbstractEventLoop | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -47,7 +49,7 @@ class Loop:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop = None
 
 
 async def _running_loop() -> asyncio.AbstractEventLoop:

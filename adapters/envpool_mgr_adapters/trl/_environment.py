@@ -51,7 +51,7 @@ class PooledEnvironment:
 
     @property
     def _hold(self) -> Hold | None:
-        return self._episode and self._episode.hold
+        return self._episode.hold if self._episode else None
 
     def _begin(self) -> None:
         self._end()

@@ -86,15 +86,16 @@ async def grade_on_instance(rubric: Any, state: State, hold: Hold) -> None:
     for part in getattr(rubric, "rubrics", ()):
         await grade_on_instance(part, state, hold)
     for reward in rubric.funcs:
-        grader, score = getattr(reward, "envpool_grading", (None, None))
-        if grader is not None and await grader.uses_pool_of(hold):
+        grading = getattr(reward, "envpool_grading", None)
+        if grading is not None and await grading[0].uses_pool_of(hold):
+            score = grading[1]
             state.setdefault(_GRADED, {})[reward] = await score(rubric.score_objects(state), hold)
 
 
 def is_lost(record: State) -> bool:
     """Of a state, or of the output that verifiers has made of one."""
     if isinstance(error := record.get("error"), dict):
-        return error.get("error") == RolloutLost.__name__
+        return bool(error.get("error") == RolloutLost.__name__)
     return isinstance(error, _rollouts.RolloutLost)
 
 

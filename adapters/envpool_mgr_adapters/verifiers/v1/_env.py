@@ -117,7 +117,7 @@ class PooledEnv(vf.Env[PooledEnvConfig]):
         episode.errors += [vf.Error(type="RolloutLost", message=str(e)) for e in reruns.losses]
         for trace in episode.traces:
             trace.record_metrics(metrics_of(reruns.losses))
-        self._endings[loss and loss.cause] += 1
+        self._endings[loss.cause if loss else None] += 1
         self._last_loss = loss or self._last_loss
         self._losses.ended(began, scored=loss is None, lost=loss is not None, why=loss)
         return episode
