@@ -212,7 +212,7 @@ class Delivery:
         done = self._loop.create_future()
 
         def settle(result: T) -> None:
-            call_from_thread(self._loop, lambda: done.done() or done.set_result(result))
+            call_from_thread(self._loop, lambda: None if done.done() else done.set_result(result))
 
         in_thread(lambda: settle(call()), lambda error: settle(failed(error)) if error else None)
         return done
