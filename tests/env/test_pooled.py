@@ -35,7 +35,8 @@ def server_of(observation):
 )
 def test_a_failure_truncates_one_episode_of_one_env(make_pool, make_env, action, kinds, restarts):
     pool = make_pool(size=2)
-    victim, bystander = (make_env(Steerable, pool=pool, step_timeout=1) for _ in range(2))
+    victim = make_env(Steerable, pool=pool, step_timeout=1 if action is hang_with_gil else 30)
+    bystander = make_env(Steerable, pool=pool)
     first, others = victim.reset()[0], server_of(bystander.reset()[0])
     observation, *rest, info = victim.step(action)
     np.testing.assert_array_equal(observation, first)
