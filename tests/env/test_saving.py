@@ -270,7 +270,33 @@ class Noisy(gym.ObservationWrapper):
         return observation + self.np_random.normal()
 
 
+class Shortcut(gym.Wrapper):
+    """It reaches the env by other names than `env`."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.core, self.inner = env.unwrapped, env
+
+    def step(self, action):
+        observation, *rest = self.inner.step(action)
+        return observation * self.core.g, *rest
+
+
+class Bound(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.advance = env.step
+
+    def step(self, action):
+        return self.advance(action)
+
+
 KNOWN = {
+    "shortcut": Shortcut,
+    "stack of unknown": lambda env: wrappers.FrameStackObservation(Noisy(env), 2),
+    "function": lambda env: wrappers.TransformObservation(
+        env, lambda observation: observation * env.unwrapped.g, None
+    ),
     "limit": lambda env: wrappers.RecordEpisodeStatistics(wrappers.TimeLimit(env, 9)),
     "stack": lambda env: wrappers.FlattenObservation(wrappers.FrameStackObservation(env, 2)),
     "normal": lambda env: wrappers.NormalizeReward(wrappers.NormalizeObservation(env)),
@@ -278,7 +304,7 @@ KNOWN = {
     "actions": lambda env: wrappers.StickyAction(wrappers.RescaleAction(env, -1, 1), 0.5),
     "own": lambda env: Doubling(Counting(env)),
 }
-UNKNOWN = {"delay": lambda env: wrappers.DelayObservation(env, 2), "noise": Noisy}
+UNKNOWN = {"delay": lambda env: wrappers.DelayObservation(env, 2), "noise": Noisy, "bound": Bound}
 
 
 @pytest.mark.parametrize("name", KNOWN | UNKNOWN)
@@ -296,6 +322,14 @@ def test_the_users_wrappers_go_on_as_around_a_bare_env(name):
         later = play(second, 20)
         assert_same(later[:4], expected[5:])
         assert_same(later, play(first, 20))
+
+
+def test_a_gymnasium_vector_env_gives_its_last_observations_whatever_has_made_them():
+    first, second = (
+        gym.vector.SyncVectorEnv([lambda: Noisy(guarded("Pendulum-v1"))]) for _ in "12"
+    )
+    last = begin(first, 3)[-1][0]
+    assert_same(restore(second, stored(first))[0], last)
 
 
 def test_a_wrapper_keeps_its_file_and_the_objects_that_the_script_holds():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +12,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from envpool_mgr._env.child.chance import globals_kept
 from envpool_mgr._env.digests import digest_of
-from envpool_mgr._env.saving.layers import attributes_of, inside, link_of
+from envpool_mgr._env.env import ResilientEnv
+from envpool_mgr._env.saving.filling import is_code
+from envpool_mgr._env.saving.layers import attributes_of, inside, is_ours, link_of
 from envpool_mgr._pickling import dumps, loads
 
 # The observation comes first and the info last, whatever the trainer's convention.
@@ -24,10 +26,11 @@ def last_step(layer: Any, ours: dict[int, AnyStep], layers: list[Any]) -> AnySte
     if id(layer) in ours:
         return ours[id(layer)]
     steps, kind = [last_step(inner, ours, layers) for inner in inside(layer)], type(layer).__name__
+    is_begun = any(step[0] is not None for step in ours.values())
     if link_of(layer) == "envs":
-        return _of_batch(layer, steps)
+        return _of_batch(layer, steps, is_begun)
     observation, *rest = step = steps[0]
-    if observation is None:
+    if observation is None and not (is_begun and kind in _FRAME_STACKS):
         return step
     try:
         with globals_kept():
@@ -44,9 +47,9 @@ def batch_of(space: gym.Space[Any], observations: list[Any]) -> Any:
     return concatenate(space, observations, create_empty_array(space, len(observations)))
 
 
-def _of_batch(layer: Any, steps: list[AnyStep]) -> AnyStep:
+def _of_batch(layer: Any, steps: list[AnyStep], is_begun: bool) -> AnyStep:
     """For `SyncVectorEnv` and `DummyVecEnv`, which keep their last observations."""
-    zeros, is_begun = np.zeros(len(steps)), any(step[0] is not None for step in steps)
+    zeros = np.zeros(len(steps))
     if not isinstance(layer, gym.vector.VectorEnv):
         observations = layer._obs_from_buf() if is_begun else None
         return observations, zeros, zeros > 0, [step[-1] for step in steps]
@@ -71,6 +74,8 @@ def _normalized(layer: Any, observation: Any) -> Any:
     return (getattr(scratch, "observations", None) or scratch.observation)(observation)
 
 
+# These keep what they were given, so they know it even if we do not.
+_FRAME_STACKS = ("FrameStackObservation", "VecFrameStack")
 # Known wrappers whose observation comes from state that a step changes.
 _FROM_STATE: dict[str, Callable[[Any, Any], Any]] = {
     "FrameStackObservation": lambda layer, _: batch_of(
@@ -90,15 +95,17 @@ def _tried(layer: Any, step: AnyStep, layers: list[Any]) -> AnyStep:
     attributes and has answered the same both times.
     """
     [inner], scratch = inside(layer), _copy_of(layer)
-    state: dict[str, Any] = {}
-    known = [scratch if each is layer else each for each in layers]
-    for name, value in attributes_of(layer).items():
-        try:
-            state[name] = loads(dumps(value, known=layers), known=known)
-        except Exception:  # the copy must not write to the wrapper's file
-            state[name] = _Ignoring()
-    vars(scratch).update(state)
     stand_in = vars(scratch)[link_of(layer)] = _Repeating(inner, step)
+    # Nothing that the copy holds may lead to the run: no second name of an env, and no function.
+    real = [*layers, *(each.unwrapped for each in layers if isinstance(each, ResilientEnv))]
+    copies = {id(layer): scratch, id(inner): stand_in}
+    known = [copies.get(id(each), _Repeating(each, ())) for each in real]
+    functions = {name: value for name, value in vars(layer).items() if is_code(value)}
+    for name, value in (attributes_of(layer) | functions).items():
+        try:
+            vars(scratch)[name] = loads(dumps(value, known=real), known=known)
+        except Exception:  # the copy must not write to the wrapper's file
+            vars(scratch)[name] = _Ignoring()
 
     def pickled_state() -> bytes:
         kept = {k: v for k, v in attributes_of(scratch).items() if not isinstance(v, _Ignoring)}
@@ -106,9 +113,9 @@ def _tried(layer: Any, step: AnyStep, layers: list[Any]) -> AnyStep:
 
     action, before = _any_action(layer), pickled_state()
     first = scratch.step(action)
-    answer = copy.deepcopy(first)
     if first[0] is stand_in.given and digest_of(first[0]) == digest_of(step[0]):
         return step
+    answer = copy.deepcopy(first)
     if pickled_state() == before and digest_of(scratch.step(action)[0]) == digest_of(answer[0]):
         return tuple(answer)
     return None, *step[1:]
@@ -142,6 +149,8 @@ class _Repeating:
         return _unless_callable(self._env.get_wrapper_attr(name))
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and (isinstance(self._env, ResilientEnv) or is_ours(self._env)):
+            raise AttributeError(name)  # a copy of that would be a working env
         value = getattr(self._env, name)
         return _Repeating(value, self._step) if name in _WAYS_IN else _unless_callable(value)
 
@@ -161,6 +170,9 @@ class _Ignoring:
 
     def __call__(self, *args: Any, **kwargs: Any) -> _Ignoring:
         return self
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise TypeError("this is no answer")
 
     def __enter__(self) -> None:
         pass
