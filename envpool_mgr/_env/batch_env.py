@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -165,8 +166,10 @@ class ResilientBatchEnv(GuardedVector):
                 self._rest = step[0][1:]
                 steps.append((*step[0], step[4]))
                 self._counts[index].stepped(steps[-1], step[4].pop(CUT_ROWS, None))
-        if self._truncated and self.autoreset_mode is AutoresetMode.SAME_STEP:
-            self._reset_truncated(steps)
+        if self.autoreset_mode is AutoresetMode.SAME_STEP:
+            if self._truncated:
+                self._reset_truncated(steps)
+            self._shape_finals(steps)
         if len(steps) == 1:
             return steps[0]  # type: ignore[no-any-return]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
@@ -213,6 +216,9 @@ class ResilientBatchEnv(GuardedVector):
             self.action_space = batch_space(form.single_action_space, self.num_envs)
         self.metadata = {key: value for key, value in first.metadata.items() if key != FORM}
         self.render_mode, self.spec = first.render_mode, first.spec
+        # Until an episode has ended: an array can also be read as an object for each row is.
+        is_box = isinstance(form.single_observation_space, gym.spaces.Box)
+        self._stacks_finals = is_box and not form.has_row_envs
 
     def _read(self, name: str) -> Any:
         first, *others = self._group.get(name)
@@ -278,6 +284,21 @@ class ResilientBatchEnv(GuardedVector):
         results = self._group.reset(dict.fromkeys(indices, (None, None)))
         for index, (packed, info) in zip(indices, results, strict=True):
             steps[index] = (packed[0], *steps[index][1:4], info | steps[index][4])
+
+    def _shape_finals(self, steps: list[Step]) -> None:
+        """Gives the `final_obs` of invented steps the form that the env gives its own."""
+        space, endings = self.single_observation_space, [s for s in steps if "final_obs" in s[4]]
+        invented = []
+        for observations, *_, info in endings:
+            if FAULT_KEY in info.get("final_info", ()):
+                invented.append((observations, info))
+            else:
+                self._stacks_finals = rows.is_stacked(space, info["final_obs"], observations)
+        for observations, info in invented if self._stacks_finals else ():
+            with contextlib.suppress(ValueError):  # a wrapper may not have reshaped the env's own
+                info["final_obs"] = rows.stacked(space, info["final_obs"], observations)
+        for _, _, terminated, truncated, info in endings if invented else ():
+            info["_final_obs"] = np.logical_or(rows.as_numpy(terminated), rows.as_numpy(truncated))
 
     def _join(self, observations: Sequence[Any], infos: Sequence[Info]) -> tuple[Any, Info]:
         if len(infos) == 1:

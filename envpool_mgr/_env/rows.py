@@ -6,6 +6,7 @@ Nothing is changed in place, and each array keeps its library and its device.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import operator
 import sys
@@ -159,8 +160,34 @@ def with_final_marks(mask: Mask, info: Info, kind: str, space: Space[Any], last:
     return info | with_info_rows(mask, {key: info[key] for key in ours if key in info}, ours)
 
 
+def is_stacked(space: Space[Any], finals: Any, observations: Any) -> bool:
+    """Whether `final_obs` is a batch, as ale-py has it. Gymnasium has an object for each row."""
+    shapes = functools.partial(map_arrays, space, lambda array: tuple(array.shape))
+    try:
+        return first_array(space, finals).dtype != object and shapes(finals) == shapes(observations)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+def with_finals_by_row(space: Space[Any], info: Info, observations: Any) -> Info:
+    if not is_stacked(space, finals := info.get("final_obs"), observations):
+        return info
+    each = [pick(space, finals, row) for row in range(count(space, finals))]
+    return info | {"final_obs": np.fromiter(each, object, len(each))}
+
+
+def stacked(space: Space[Any], finals: Any, observations: Any) -> Any:
+    """The other way. A row that has no final observation gets its present one."""
+    each = [pick(space, observations, n) if row is None else row for n, row in enumerate(finals)]
+
+    def stack(example: Any, *parts: Any) -> Any:
+        return like(example, np.stack(list(map(as_numpy, parts))))
+
+    return map_arrays(space, stack, observations, *each)
+
+
 def _alike(values: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
-    """Gymnasium has an object for each row of `final_obs`, and ale-py one array for all."""
+    """One of them may have an object for each row, where the others have more dimensions."""
     arrays = list(map(as_numpy, values))
     if len({array.ndim for array in arrays}) > 1:
         return [np.fromiter(array, object, len(array)) for array in arrays]

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import wrappers
 
 from envpool_mgr import FAULT_KEY, ConfigError, FaultBudgetExceeded, ResilientBatchEnv
-from tests.support import stub
+from tests.support import batches, stub
 from tests.support.batches import BAD_REWARD, CRASH, GO, HANG, NAN, Counter, WithoutMask, counters
 from tests.support.pages import scrape
 
@@ -86,6 +86,27 @@ def test_a_row_that_cannot_be_reset_alone_is_out_until_its_episode_ends(make_bat
     assert envs._group.status().counts.faults["bad_data"] == 1
     kept = play(envs, {1: [NAN, NAN, GO]})  # with most rows out, the batch begins anew
     assert all(begins(row, [*episode(1), "cut", *episode()]) for row in kept)
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_final_observations_keep_the_envs_own_form_in_a_fault(make_batch, is_dict):
+    def make():
+        wrap = batches.in_dict if is_dict else lambda env: env
+        return batches.Stacking(counters(3, "SameStep", wrap=wrap))
+
+    envs = make_batch(make, num_batches=2, isolation="none")
+    envs.reset(seed=0)
+    # All rows end in these steps. NaN in a final observation cuts its row, and in all the batch.
+    for last, expected in [
+        ([GO] * 6, [5] * 6),
+        ([GO, NAN, GO, GO, GO, GO], [5, 4, 5, 5, 5, 5]),
+        ([GO, GO, GO, NAN, NAN, NAN], [5, 5, 5, 4, 4, 4]),
+    ]:
+        for actions in [*[[GO] * 6] * 4, last]:
+            info = envs.step(np.array(actions))[4]
+        finals = info["final_obs"]["step"] if is_dict else info["final_obs"]
+        assert (finals.dtype, finals[:, 0].tolist()) == (np.float32, expected)
+        assert np.all(info.get("_final_obs", True))
 
 
 def test_an_env_that_only_seems_to_take_a_mask_costs_its_batch_and_gives_no_false_step(make_batch):

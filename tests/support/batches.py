@@ -7,6 +7,7 @@ import time
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 # The actions of a `Counter`.
 GO, NAN, BAD_REWARD, CRASH, HANG = range(5)
@@ -76,6 +77,25 @@ class WithoutMask(gym.vector.VectorEnv):
 
     def step(self, actions):
         return self.inner.step(actions)
+
+
+class Stacking(WithoutMask):
+    """As ale-py's, its `final_obs` is a batch of observations, and has no mask."""
+
+    def step(self, actions):
+        observations, *rest, info = self.inner.step(actions)
+        finals, space = info.get("final_obs"), self.single_observation_space
+        if finals is None:
+            return observations, *rest, {}
+        nows = iterate(self.observation_space, observations)
+        finals = [now if final is None else final for final, now in zip(finals, nows, strict=True)]
+        batch = concatenate(space, finals, create_empty_array(space, self.num_envs))
+        return observations, *rest, {"final_obs": batch, "rewards": rest[0]}
+
+
+def in_dict(env):
+    space = gym.spaces.Dict(step=env.observation_space)
+    return gym.wrappers.TransformObservation(env, lambda step: {"step": step}, space)
 
 
 def counters(rows=3, mode="NextStep", *, takes_mask=True, wrap=lambda env: env):

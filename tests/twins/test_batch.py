@@ -9,8 +9,8 @@ import pytest
 from gymnasium import wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from envpool_mgr import ResilientBatchEnv
-from tests.support.batches import GO, NAN, Killing, counters
+from envpool_mgr import ConfigError, ResilientBatchEnv
+from tests.support.batches import GO, NAN, Killing, Stacking, counters, in_dict
 from tests.twins.harness import twins
 from tests.twins.witness import Witness
 
@@ -209,6 +209,22 @@ def test_stable_baselines3_learns_and_scores_no_invented_step(tmp_path, mode, ta
         assert scores == ([5] * 20, [5] * 20)
         faults = envs._group.status().counts.faults
         assert (faults["crash"], faults["bad_data"] > 2) == (1, True)
+        with pytest.raises(ConfigError, match=r"ClipReward around .* inside the factory"):
+            DQN("MlpPolicy", wrappers.vector.ClipReward(envs, 0, 1))
+
+
+def test_a_whole_episode_that_ends_beside_a_fault_keeps_its_info_in_stable_baselines3():
+    from envpool_mgr_adapters.sb3 import ResilientVecEnv
+
+    def make():
+        return Stacking(counters(2, "SameStep", wrap=in_dict))
+
+    with ResilientBatchEnv(make, isolation="none") as batch:
+        (envs := ResilientVecEnv(batch)).reset()
+        for actions in [*[[GO, GO]] * 4, [GO, NAN]]:
+            infos = envs.step(np.array(actions))[3]
+    assert [info["terminal_observation"]["step"][0] for info in infos] == [5, 4]
+    assert infos[0]["rewards"] == 1
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorWrapper
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
@@ -25,10 +25,19 @@ def install() -> None:
     patch_function(BaseAlgorithm._wrap_env, _wrap_env)
 
 
+def is_batch(env: Any) -> bool:
+    if isinstance(env, VectorWrapper) and isinstance(env.unwrapped, ResilientBatchEnv):
+        raise ConfigError(
+            f"Stable-Baselines3 cannot take Gymnasium's {type(env).__name__} around a "
+            "ResilientBatchEnv. Put that wrapper inside the factory."
+        )
+    return isinstance(env, ResilientBatchEnv)
+
+
 def _wrap_env(
     own: Callable[..., Any], env: Any, verbose: int = 0, monitor_wrapper: bool = True
 ) -> Any:
-    if isinstance(env, ResilientBatchEnv):
+    if is_batch(env):
         env = BatchVecEnv(env)
         if monitor_wrapper and not env.env_is_wrapped(Monitor)[0]:
             env = VecMonitor(env)
@@ -72,6 +81,7 @@ class BatchVecEnv(VecEnv):
         observations, *rest, info = self._envs.step(self._actions)
         observations = self._as_numpy(observations)
         rewards, terminated, truncated = (rows.as_numpy(part).reshape(-1) for part in rest)
+        info = rows.with_finals_by_row(self._space, info, observations)
         finals, final_info = info.pop("final_obs", None), info.pop("final_info", None)
         infos, ended = self._by_row(info), np.logical_or(terminated, truncated)
         final_infos = None if final_info is None else self._by_row(final_info)
@@ -80,7 +90,7 @@ class BatchVecEnv(VecEnv):
         for row in np.flatnonzero(dones):
             last = None if finals is None else finals[row]
             last = rows.pick(self._space, observations, row) if last is None else last
-            if final_infos is not None:
+            if final_infos is not None and info.get("_final_info", dones)[row]:
                 self.reset_infos[row], infos[row] = infos[row], final_infos[row]
             is_cut = FAULT_KEY in infos[row]
             if waiting[row] and (is_cut or not self._is_same_step):

@@ -14,10 +14,10 @@ from typing import Any
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from envpool_mgr import FAULT_KEY, FaultBudgetExceeded, ResilientBatchEnv
+from envpool_mgr import FAULT_KEY, FaultBudgetExceeded
 from envpool_mgr._for_adapters import replaying
 from envpool_mgr_adapters._patching import patch_function
-from envpool_mgr_adapters.sb3._batch import BETWEEN_EPISODES, BatchVecEnv
+from envpool_mgr_adapters.sb3._batch import BETWEEN_EPISODES, BatchVecEnv, is_batch
 from envpool_mgr_adapters.sb3._vec_env import guarded_in, is_invented, take_charge
 
 logger = logging.getLogger("envpool_mgr.evaluation")
@@ -37,7 +37,7 @@ def _evaluate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(own).bind(*args, **kwargs)
     theirs, envs = call.arguments.get("callback"), call.arguments["env"]
     call.arguments["callback"] = ours = _WholeEpisodes(theirs)
-    if isinstance(envs, ResilientBatchEnv):
+    if is_batch(envs):
         call.arguments["env"] = envs = BatchVecEnv(envs)
     take_charge(envs)
     with contextlib.ExitStack() as stack:

@@ -12,10 +12,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from envpool_mgr import FAULT_KEY, ConfigError, ResilientBatchEnv, ResilientEnv
+from envpool_mgr import FAULT_KEY, ConfigError, ResilientEnv
 from envpool_mgr._for_adapters import EnvOptions, Factory
 from envpool_mgr.extend import EnvGroup
-from envpool_mgr_adapters.sb3._batch import BETWEEN_EPISODES, BatchVecEnv
+from envpool_mgr_adapters.sb3._batch import BETWEEN_EPISODES, BatchVecEnv, is_batch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,7 +56,7 @@ class ResilientVecEnv(VecEnv):
     """
 
     def __new__(cls, factory: Any = None, **options: Any) -> Any:
-        if not isinstance(factory, ResilientBatchEnv):
+        if not is_batch(factory):
             return super().__new__(cls)
         if options:
             raise ConfigError(f"Give {', '.join(options)} to the ResilientBatchEnv itself.")

@@ -119,8 +119,11 @@ class CheckedRows:
         """The rows with bad data, by what is wrong."""
         (observations, rewards, _, _, info), size = step, self._form.size
         with_nan = self._rows_with_nan(observations)
-        if rows.has_rows(finals := info.get("final_obs"), size):
+        finals: Any = info.get("final_obs")
+        if rows.has_rows(finals, size):
             with_nan = with_nan | (_nan_in(finals) & _has_ended(step))
+        elif rows.is_stacked(self._space, finals, observations):
+            with_nan = with_nan | (self._rows_with_nan(finals) & _has_ended(step))
         is_finite = np.isfinite(rows.as_numpy(rewards)).reshape(size, -1).all(axis=1)
         bad = {"the observation holds NaN": with_nan, "the reward is not finite": ~is_finite}
         if self._check is not None:
@@ -163,7 +166,8 @@ class CheckedRows:
         is_same_step = mode is AutoresetMode.SAME_STEP
         if is_same_step:  # the env has begun the row's next episode, which may be bad too
             is_over &= ~self._rows_with_nan(step[0])
-        left, info = cut & ~is_over, rows.without_endings(cut, step[4])
+        info = rows.with_finals_by_row(self._space, step[4], step[0])
+        left, info = cut & ~is_over, rows.without_endings(cut, info)
         observations = self._with_rows(left if is_same_step else cut, step[0], self.last)
         if not self._form.resets_rows:
             self._out = left
