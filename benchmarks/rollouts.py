@@ -1,4 +1,4 @@
-"""Requests a second through `server.url`, beside the same aiohttp client sent to the server itself.
+"""Requests for each second of CPU through `server.url`, beside aiohttp sent to the server itself.
 
 Run it with `make bench-services`. The server and the method are those of `benchmarks.services`.
 Each caller has a rollout of its own, on an instance that they share.
@@ -26,11 +26,12 @@ async def one_round(service, direct, at_once):
         async def own():
             return (await next(turns).post("/slow", json=JOB)).json()
 
-        return [
-            await rate(lambda: post(session, f"{direct}/slow"), at_once),
-            await rate(lambda: post(session, f"{next(turns).url}/slow"), at_once),
-            await rate(own, at_once),
+        calls = [
+            lambda: post(session, f"{direct}/slow"),
+            lambda: post(session, f"{next(turns).url}/slow"),
+            own,
         ]
+        return [(await rate(call, at_once))[1] for call in calls]
 
 
 def main():
@@ -43,7 +44,7 @@ def main():
         median = statistics.median(rates[number] for rates in rounds)
         ratios = sorted(rates[number] / rates[0] for rates in rounds)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(f"{name:12}{median:6.0f} a second, ratio {statistics.median(ratios):.2f} ({spread})")
+        print(f"{name:12}{median:6.0f}, ratio {statistics.median(ratios):.2f} ({spread})")
 
 
 if __name__ == "__main__":
