@@ -164,7 +164,8 @@ def is_stacked(space: Space[Any], finals: Any, observations: Any) -> bool:
     """Whether `final_obs` is a batch, as ale-py has it. Gymnasium has an object for each row."""
     shapes = functools.partial(map_arrays, space, lambda array: tuple(array.shape))
     try:
-        return first_array(space, finals).dtype != object and shapes(finals) == shapes(observations)
+        is_numeric = bool(first_array(space, finals).dtype != object)
+        return is_numeric and bool(shapes(finals) == shapes(observations))
     except (AttributeError, LookupError, TypeError, ValueError):
         return False
 
