@@ -25,7 +25,7 @@ def parse_list(text: str, port: int | None = None) -> list[Endpoint]:
     words = [re.sub(r"\s", "", word) for word in _WORD.findall(text)]
     # After a Slurm list, as in node[1-2],gpu7:8000, one port is meant for all of it.
     whole = _PARTS.fullmatch(",".join(words))
-    if whole and whole["port"]:
+    if whole and whole["port"] and (port is None or whole["scheme"]):
         scheme, hosts, *rest = whole.groups("")
         words = [scheme + host + "".join(rest) for host in _WORD.findall(hosts)]
     return [Endpoint.parse(address) for word in words for address in _addresses(word, port)]
