@@ -46,8 +46,9 @@ def _start(config: PoolConfig, stack: contextlib.ExitStack) -> tuple[Pool, Updat
         pool = stack.enter_context(Pool(backend, **config.options))
         pool.publish()
         metrics = pool.serve_metrics(**config.metrics)
+        size = f"size {pool.size}" + f", up to {pool.max_size}" * (pool.max_size > pool.size)
         lines = [
-            f"Pool {pool.name!r}: {pool.size} slots. In Python: Pool.connect({pool.name!r})",
+            f"Pool {pool.name!r}: {size}. In Python: Pool.connect({pool.name!r})",
             f"  Status page: {metrics.removesuffix('metrics')}",
             f"  Metrics:     {metrics}",
             f"  Logs:        {pool.log_dir}",

@@ -228,7 +228,7 @@ class Lifecycle:
         slot = self.slots[index]
         if slot.is_surplus:
             self.size += 1
-            slot.set_surplus(False, self._agenda.now)
+            slot.is_surplus = False
             if slot.leases:  # it has not stopped yet, and need not
                 self._ledger.review(slot)
                 return
@@ -239,8 +239,7 @@ class Lifecycle:
     def retire(self, slot: Slot) -> None:
         """Takes a slot out of the pool's size. `vacate` it once its leases are back."""
         self.size -= 1
-        slot.set_surplus(True, self._agenda.now)
-        slot.drained = False
+        slot.is_surplus, slot.drained = True, False
         self.drained.discard(slot)
         self.failing.discard(slot)
         self._ledger.review(slot)

@@ -54,6 +54,7 @@ class Shortage:
     def silence(self) -> None:
         for key in ("news", "reminder", "grace"):
             self._agenda.cancel(key)
+        self._warned_of = 0
 
     def _forget(self, slot: Slot) -> None:
         del self._down[slot]
@@ -61,9 +62,9 @@ class Shortage:
         if not self._too_few(len(self._down)):
             self._agenda.cancel("grace")
         if not self._down:
-            self.silence()
             if self._warned_of:
                 self._agenda.emit(Announce("info", f"Pool {self._rules.name!r} is whole again."))
+            self.silence()
         self._warned_of = min(self._warned_of, len(self._down))
 
     @property

@@ -108,11 +108,5 @@ class Slot:
         self.state, self.since = state, now
         self.history.append((now, state))
 
-    def set_surplus(self, is_surplus: bool, now: float) -> None:
-        self._seconds, self.since = self.state_seconds(now), now
-        self.is_surplus = is_surplus
-
     def state_seconds(self, now: float) -> dict[State, float]:
-        if self.is_surplus and self.state == "stopped":  # which takes nothing from the uptime
-            return dict(self._seconds)
         return {**self._seconds, self.state: self._seconds[self.state] + now - self.since}

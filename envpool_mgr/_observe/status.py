@@ -77,8 +77,14 @@ class SlotStatus:
 
     @property
     def uptime(self) -> float:
-        """Ready seconds over all seconds."""
-        return self.state_seconds["ready"] / (sum(self.state_seconds.values()) or 1.0)
+        """Ready seconds over the seconds in which it was meant to be up."""
+        return _uptime([self])
+
+
+def _uptime(slots: Iterable[SlotStatus]) -> float:
+    spent = [each for slot in slots for each in slot.state_seconds.items() if each[0] != "stopped"]
+    ready = sum(seconds for state, seconds in spent if state == "ready")
+    return ready / (sum(seconds for _, seconds in spent) or 1.0)
 
 
 def slot_status(
@@ -93,6 +99,7 @@ def slot_status(
     machine: str | None = None,
     last_incident: tuple[float, str] | None = None,
     idle_seconds: float = 0.0,
+    is_vacant: bool = False,
     history: bool = False,
 ) -> SlotStatus:
     offset = time.time() - now
@@ -113,7 +120,7 @@ def slot_status(
         last_miss=(slot.state in ("starting", "suspect") and slot.last_miss) or None,
         draining=slot.draining is not None or (slot.is_surplus and bool(slot.leases)),
         drained=slot.drained,
-        surplus=slot.is_surplus,
+        surplus=slot.is_surplus or is_vacant,
         on_trial=slot.on_trial,
         update=slot.update or 0,
         idle_seconds=idle_seconds,
@@ -186,6 +193,5 @@ class PoolStatus:
 
     @property
     def uptime(self) -> float:
-        """Ready seconds over all seconds, since the pool was made."""
-        total = sum(sum(slot.state_seconds.values()) for slot in self.slots)
-        return sum(slot.state_seconds["ready"] for slot in self.slots) / total if total else 0.0
+        """Ready seconds over the seconds in which its slots were meant to be up."""
+        return _uptime(self.slots)

@@ -51,7 +51,7 @@ def _concerns(status: PoolStatus) -> Iterator[str]:
     if down and not status.ready:
         cannot_start = all(_has_failed_to_start(slot) for slot in down)
         if cannot_start or min(map(_seconds_down, down)) >= _ALL_DOWN_SECONDS:
-            yield f"No instance is ready. {_state_of(down[0])}"
+            yield f"No instance is ready. {_state_of(status, down[0])}"
     if status.loss.lately > _MOST_LOST_SHARE * LATELY_SECONDS:
         lost = f"{span(status.loss.lately)} of the last {span(LATELY_SECONDS)} were lost."
         yield f"{lost} {stall(status) or _last_fault(status, '').strip()}".strip()
@@ -64,9 +64,10 @@ def _concerns(status: PoolStatus) -> Iterator[str]:
         )
         if failures >= _CRASH_LOOP_FAILURES:
             since = f"{failures} times in {span(_CRASH_LOOP_SECONDS)}"
-            yield f"Slot {slot.slot} has failed {since}. The last time, it {slot.last_failure}."
+            last = f"The last time, it {slot.last_failure}.{_last_output(status, slot)}"
+            yield f"Slot {slot.slot} has failed {since}. {last}"
         if slot in down and _seconds_down(slot) >= _SOME_DOWN_SECONDS:
-            yield _state_of(slot)
+            yield _state_of(status, slot)
         if slot.idle_seconds >= _IDLE_SECONDS:
             yield _held(slot)
 
@@ -93,13 +94,21 @@ def _has_failed_to_start(slot: SlotStatus) -> bool:
     return states.count("starting") - (slot.state == "starting") >= 2
 
 
-def _state_of(slot: SlotStatus) -> str:
+def _state_of(status: PoolStatus, slot: SlotStatus) -> str:
     state = "in backoff" if slot.state == "backoff" else slot.state
     return (
         f"Slot {slot.slot} has been down for {span(_seconds_down(slot))}, and is {state}."
-        + f" It {slot.last_failure}." * bool(slot.last_failure)
+        + f" It {slot.last_failure}.{_last_output(status, slot)}" * bool(slot.last_failure)
         + f" Its probe says: {slot.last_miss}." * bool(slot.last_miss)
     )
+
+
+def _last_output(status: PoolStatus, slot: SlotStatus) -> str:
+    """A server that ends by itself often says why. One that is killed has not."""
+    ends = [each for each in status.incidents if (each.event, each.slot) == ("restart", slot.slot)]
+    if not (ends and (ends[-1].exit_code or 0) > 0 and (tail := (ends[-1].log_tail or "").strip())):
+        return ""
+    return f" Its log ends: {tail.splitlines()[-1][-200:]!r}."
 
 
 def _held(slot: SlotStatus) -> str:
@@ -109,7 +118,7 @@ def _held(slot: SlotStatus) -> str:
 
 def _why_none_is_free(status: PoolStatus, holder: str) -> str:
     if down := _down(status):
-        return f" {_state_of(down[0])}"
+        return f" {_state_of(status, down[0])}"
     if not (held := [slot for slot in status.slots if slot.holders]):
         return " Every slot is drained." * (not status.desired)
     idlest = max(held, key=lambda slot: slot.idle_seconds)

@@ -254,6 +254,7 @@ class Runtime:
             log_path=str(instance.log_path) if instance and instance.log_path else None,
             last_incident=self.recorder.latest.get(index),
             idle_seconds=self._losses.idle_seconds(self._machine.slots[index]),
+            is_vacant=self._roster is not None and index in self._roster.vacant,
             history=history,
         )
 

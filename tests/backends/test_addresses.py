@@ -11,7 +11,7 @@ import pytest
 
 from envpool_mgr import AddressFile, Attached, ConfigError, Pool, PoolUnavailable
 from envpool_mgr._backends.host_lists import parse_list
-from tests.support import stub, until, users_environment
+from tests.support import slot_of, stub, until, users_environment
 
 
 @pytest.fixture
@@ -45,8 +45,10 @@ def test_servers_join_after_their_probe_and_leave_when_their_work_ends(make_pool
     listed = []
     until(lambda: not serving(pool))
     listed = [second]
-    until(lambda: serving(pool) == [second])
-    assert pool.size == 2
+    until(lambda: serving(pool) == [second] and pool.size == 1)
+    left = slot_of(pool)
+    until(lambda: slot_of(pool).state_seconds["stopped"] > left.state_seconds["stopped"])
+    assert slot_of(pool).uptime == left.uptime > 0
 
 
 def test_an_env_follows_its_servers_without_a_fault(make_pool, make_env, servers):
@@ -138,6 +140,10 @@ def test_a_list_of_hosts_gives_one_server_for_each(tmp_path, way):
     text, port = LISTS[way]
     (tmp_path / "hosts").write_text(text)
     assert [each.address for each in AddressFile(tmp_path / "hosts")(port)] == NODES
+
+
+def test_the_option_port_is_for_each_host_that_names_none():
+    assert [each.address for each in parse_list("a b:9000", 8000)] == ["a:8000", "b:9000"]
 
 
 def test_ranges_of_ports_and_ipv6_are_told_apart():

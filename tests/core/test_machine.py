@@ -223,6 +223,16 @@ def test_a_crash_loop_counts_as_down():
     assert "min_ready=2" in bench.machine.ended
 
 
+def test_a_pool_that_closes_with_a_slot_down_is_not_said_to_be_whole():
+    bench = Bench(size=2)
+    bench.fails = failing(commands.Probe)
+    bench.kill(0)
+    bench.wait(7)
+    bench.send(events.Closed())
+    bench.wait(7)
+    assert "degraded" in bench.all(commands.Announce)[-1].message
+
+
 def test_a_long_wait_is_explained_while_it_lasts():
     bench = Bench(size=1)
     bench.lease(holder=1)

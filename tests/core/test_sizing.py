@@ -49,9 +49,6 @@ def test_each_instance_stops_when_it_has_not_been_needed_for_a_while_and_that_is
     bench.wait(1000)
     assert bench.times(commands.Stop) == [IDLE_SECONDS + 10, IDLE_SECONDS + 20, IDLE_SECONDS + 30]
     assert (ready(bench), bench.all(commands.NoteRestart)) == ([0], [])
-    assert bench.slots[3].state_seconds(bench.now)["stopped"] == 0
-    bench.lease()
-    assert bench.slots[1].state_seconds(bench.now)["stopped"] == 0
 
 
 def test_demand_that_comes_in_bursts_starts_each_instance_once():

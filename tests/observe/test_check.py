@@ -18,6 +18,7 @@ def test_the_check_is_silent_until_no_instance_can_be_started(make_pool, tmp_pat
     [line] = cli(tmp_path, "status", "--check", status=1).splitlines()
     assert line.startswith("Pool 'sim': No instance is ready. Slot 0 has been down for ")
     assert "code 3" in line
+    assert "Its log ends: 'fatal: no such map'." in line
     pool.close()
     [line] = cli(tmp_path, "status", "--check", status=1).splitlines()
     assert line.startswith("No pool of yours is running")
