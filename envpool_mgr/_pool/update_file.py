@@ -16,6 +16,7 @@ import msgspec
 
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._pool import registry
+from envpool_mgr._pool.senders import Sender
 from envpool_mgr._pool.updates import Record, Replica, Update
 
 VERSION = 1
@@ -43,6 +44,7 @@ class _Stored(_Version):
     latest: int
     updates: list[Update]
     servers: dict[str, list[_Effect]]
+    trainer: Sender | None = None
 
 
 class UpdateFile:
@@ -76,7 +78,9 @@ class UpdateFile:
             for address, replica in replicas.items()
         }
         updates = [_public(update) for update in record]
-        stored = _Stored(VERSION, self._names, self._backend, record.latest, updates, servers)
+        stored = _Stored(
+            VERSION, self._names, self._backend, record.latest, updates, servers, record.trainer
+        )
         return msgspec.json.encode(stored)
 
     def write(self, content: bytes) -> None:
@@ -107,10 +111,16 @@ class UpdateFile:
             return not set(self._names).isdisjoint(_read(path).names)
         return False
 
+    def _why_not_ours(self, stored: _Stored, gap: float) -> str | None:
+        if gap > _LONGEST_GAP:
+            return "was ended"
+        if stored.trainer and stored.trainer.has_ended:
+            return f"has ended with its trainer, process {stored.trainer.pid}"
+        return "had other servers" if stored.backend != self._backend else None
+
     def _take_up(self, stored: _Stored) -> None:
         gap = time.time() - self.path.stat().st_mtime
-        if gap > _LONGEST_GAP or stored.backend != self._backend:
-            why = "was ended" if gap > _LONGEST_GAP else "had other servers"
+        if why := self._why_not_ours(stored, gap):
             logger.warning(
                 "Not applying the record of updates in %s: its run %s. If that run goes on, have "
                 "the trainer send its last update again.",
@@ -120,6 +130,7 @@ class UpdateFile:
             return
         # With no update at all, nothing would end a first pause that has reached some servers.
         self.record = Record(max(stored.latest, 1), stored.updates)
+        self.record.trainer = stored.trainer
         for address, effects in stored.servers.items():
             self.replicas[address] = Replica({(e.update.topic, e.part): e.update for e in effects})
         logger.warning(

@@ -11,10 +11,12 @@ from urllib.parse import urlencode
 import msgspec
 
 from envpool_mgr._backends.endpoint import Endpoint
+from envpool_mgr._pool.senders import Sender
 
 # The longest that an update may take, and that a pause excuses silence.
 UPDATE_SECONDS = 3600.0
 MOST_UPDATE_BYTES = 16 * 2**20
+MODEL_TOPICS = ("weights", "adapter")
 _MOST_UPDATES, _MOST_RECORD_BYTES = 1000, 64 * 2**20
 # SGLang releases this with the rest, and trainers that do not use it never ask for it back.
 _NEEDLESS_MEMORY = ("sleep", "cuda_graph")
@@ -49,6 +51,7 @@ class Update(msgspec.Struct, frozen=True, omit_defaults=True):
         aborts: It may end the generations that are under way.
         answer_within: If no instance has answered by then, or none is up, the pool answers.
         not_yet: The statuses of a refusal that will pass.
+        sender: Known only for weights and adapters that came to a gateway from its own machine.
     """
 
     method: str
@@ -65,6 +68,7 @@ class Update(msgspec.Struct, frozen=True, omit_defaults=True):
     aborts: bool = False
     answer_within: float | None = None
     not_yet: tuple[int, ...] = ()
+    sender: Sender | None = None
 
     @property
     def key(self) -> Key:
@@ -119,10 +123,15 @@ class Record:
     """The updates that still matter, in their order.
 
     A sleep stays, with the undos that have ended parts of it, until all of it has ended.
+
+    Attributes:
+        trainer: The sender of the last weights or adapter, once it has replaced some of its own.
+            A process that sends each only once, such as `curl`, says nothing about the run's life.
     """
 
     def __init__(self, latest: int = 0, updates: Collection[Update] = ()) -> None:
         self.latest, self._updates = latest, list(updates)
+        self.trainer: Sender | None = None
 
     def __iter__(self) -> Iterator[Update]:
         return iter(self._updates)
@@ -155,6 +164,9 @@ class Record:
             outdated = [u for u in same if update.parts in ((), u.parts)]
             # An adapter that we never loaded has come with the server's own command line.
             is_kept = not self._undoes_any(update)
+            if update.topic in MODEL_TOPICS:
+                earlier = [self.trainer, *(u.sender for u in outdated)]
+                self.trainer = update.sender if update.sender in earlier else None
         self._updates = [u for u in self if u not in outdated and u.key != update.key]
         self._updates += [update] * is_kept
 

@@ -114,7 +114,7 @@ class Attempt:
         times.under_way[self] = self.began
         try:
             with self.deadline:
-                while claim.holds.is_asleep and routes.needs_the_model(self.call):
+                while claim.holds.is_asleep and routes.waits_for_memory(self.call):
                     await asyncio.sleep(0.05)  # work would end a server that has no memory
                 response = await self._request()
                 if response.status == 401 and self._note_challenge():

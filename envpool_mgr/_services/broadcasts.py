@@ -93,6 +93,7 @@ class Broadcasts:
             aborts=_aborts(route, name, arguments),
             answer_within=route.answer_within,
             not_yet=route.not_yet,
+            sender=call.sender,
         )
 
     def _route_of(self, call: Call) -> Route | None:

@@ -16,6 +16,7 @@ import msgspec
 from envpool_mgr._errors import ConfigError
 from envpool_mgr._observe.counts import FaultKind
 from envpool_mgr._options import seconds
+from envpool_mgr._pool.senders import Sender
 
 _NO_JSON: Any = object()
 _RPC_NAME = re.compile(rb'"(?:method|name)":\s*"([\w./-]{1,100})"')
@@ -35,6 +36,7 @@ class Call:
         "is_tool",
         "method",
         "pin",
+        "sender",
         "target",
         "timeout",
     )
@@ -73,6 +75,7 @@ class Call:
         self.idempotent = idempotent
         self.timeout = None if timeout is None else seconds("timeout", timeout)
         self.pin, self.is_tool = pin, is_tool
+        self.sender: Sender | None = None
 
     @property
     def route(self) -> str:

@@ -21,6 +21,7 @@ from envpool_mgr._forks import private
 from envpool_mgr._loop_thread import LoopThread
 from envpool_mgr._options import count
 from envpool_mgr._pool.pool import Pool
+from envpool_mgr._pool.senders import sender_at
 from envpool_mgr._services import routes
 from envpool_mgr._services.broadcasts import CannotBroadcast, route_pattern
 from envpool_mgr._services.calls import Call, Reply
@@ -177,6 +178,9 @@ class Gateway:
                     )
                     return _error(413, "invalid_request_error", "request_too_large", message)
                 call = self._call(request, target, body)
+                if routes.may_change_the_model(call):
+                    ends = (request.get_extra_info(end, ()) for end in ("peername", "sockname"))
+                    call.sender = await asyncio.to_thread(sender_at, *ends)
                 if (own := await self._place(call, request.path)) is not None:
                     return web.Response(status=own.status, headers=own.headers, body=own.body)
                 async with self._services._reply_to(call, self._may_stream, answered) as reply:

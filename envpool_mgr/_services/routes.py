@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Literal, NamedTuple
 
-from envpool_mgr._pool.updates import Effect
+from envpool_mgr._pool.updates import MODEL_TOPICS, Effect
 from envpool_mgr._services.calls import Call
 
 # generate    any one replica. It is safe to repeat, and its reply may turn out to be aborted
@@ -117,9 +117,18 @@ def generates(call: Call) -> bool:
     return _kind_of(call) == "generate" and not has_common_name(call.target)
 
 
+def may_change_the_model(call: Call) -> bool:
+    route = route_of(call.target)
+    return bool(route and route.topic in MODEL_TOPICS) or name_of(call.target) == "collective_rpc"
+
+
 def needs_the_model(call: Call) -> bool:
-    """Whether it must wait for a replica that has released its memory."""
     return _kind_of(call) in ("generate", "compute")
+
+
+def waits_for_memory(call: Call) -> bool:
+    """A tool's /sleep has no end. Only before a model server is a common name safe to repeat."""
+    return needs_the_model(call) and (call.idempotent or not has_common_name(call.target))
 
 
 def _kind_of(call: Call) -> Kind | None:

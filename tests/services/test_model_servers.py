@@ -4,6 +4,8 @@ import contextlib
 import json
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,6 +81,45 @@ def test_serve_goes_on_after_a_kill_and_starts_anew_after_ctrl_c(tmp_path, stack
     gateway.restart(signal.SIGINT)
     assert generation(gateway.url)["weights"] == 0
     assert "Not applying the record of updates" in gateway.log.read_text()
+    gateway.stop(signal.SIGTERM)
+
+
+TRAINER = """
+import http.client, json, sys
+for folder in sys.argv[2:]:
+    gateway = http.client.HTTPConnection(sys.argv[1].removeprefix("http://"))
+    gateway.request("POST", "/update_weights", json.dumps({"weight_dir": folder}))
+    assert gateway.getresponse().status == 200
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_record_ends_with_its_trainer_but_not_with_a_command_that_sent_one_update(
+    tmp_path, stack
+):
+    def train(*versions):
+        argv = [sys.executable, "-IS", "-c", TRAINER, gateway.url]
+        argv += [weights(tmp_path, version) for version in versions]
+        process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert stack.enter_context(process).stdout.readline()
+        return process
+
+    def weights_after_a_kill_of_both():
+        gateway.stop()
+        replica.restart()
+        gateway.start()
+        return generation(gateway.url)["weights"]
+
+    gateway = gateway_before(stack, tmp_path, [replica := attached(stack, tmp_path)])
+    train(1, 2).communicate()
+    train(3).communicate()
+    assert weights_after_a_kill_of_both() == 3
+    trainer = train(4, 5)
+    assert weights_after_a_kill_of_both() == 5
+    trainer.kill()
+    assert weights_after_a_kill_of_both() == 0
+    assert f"ended with its trainer, process {trainer.pid}" in gateway.log.read_text()
     gateway.stop(signal.SIGTERM)
 
 
@@ -180,7 +221,8 @@ def test_a_tool_keeps_the_names_that_model_servers_have_too(replicas):
         for route in ("/props", "/score", "/anything"):
             assert call(gateway.url, route)[1]["target"] == route
         assert json.loads(raw(gateway.url, "GET", "/metrics")[2])["target"] == "/metrics"
-    assert pool.status().update == 0
+        assert pool.status().update == 0
+        assert call(gateway.url, "/sleep")[0] == call(gateway.url, "/score")[0] == 200
 
 
 def test_a_stuck_engine_delays_no_update_and_is_out_until_it_has_caught_up(
