@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 RELEASE = "3a2d876"
 # The breaks since then, as these tests name them. Each has its upgrade step in CHANGELOG.md.
-ACCEPTED = set()
+# The manual never showed these two. It only has the same words, as members of other classes.
+ACCEPTED = {"Service.client(for_grading)", "Service.sticky"}
 
 PACKAGES = {"envpool_mgr": ".", "envpool_mgr_adapters": "adapters"}
 Kind = griffe.BreakageKind

@@ -17,9 +17,13 @@ class Sender(NamedTuple):
     started: str
 
     @property
+    def is_visible(self) -> bool:
+        return self.machine == this_machine()
+
+    @property
     def has_ended(self) -> bool:
-        """False if we cannot see it from here."""
-        return self.machine == this_machine() and _start_of(self.pid) != self.started
+        """It must be visible."""
+        return _start_of(self.pid) != self.started
 
 
 def sender_at(its_address: tuple[Any, ...], our_address: tuple[Any, ...]) -> Sender | None:

@@ -20,7 +20,7 @@ from envpool_mgr._pool.senders import Sender
 from envpool_mgr._pool.updates import Record, Replica, Update
 
 VERSION = 1
-# The file's time says when its pool last ran. No trainer outlasts a gap of `_LONGEST_GAP`.
+# The file's time says when its pool last ran. An unknown trainer is taken to end with such a gap.
 TOUCH_SECONDS, _LONGEST_GAP = 60.0, 3600.0
 _SECRET_IN_QUERY = re.compile(r"(?<=[?&])[^=&]*(key|token|secret|password|auth)=[^&]*&?", re.I)
 
@@ -112,10 +112,11 @@ class UpdateFile:
         return False
 
     def _why_not_ours(self, stored: _Stored, gap: float) -> str | None:
-        if gap > _LONGEST_GAP:
+        if stored.trainer and stored.trainer.is_visible:
+            if stored.trainer.has_ended:
+                return f"has ended with its trainer, process {stored.trainer.pid}"
+        elif gap > _LONGEST_GAP:
             return "was ended"
-        if stored.trainer and stored.trainer.has_ended:
-            return f"has ended with its trainer, process {stored.trainer.pid}"
         return "had other servers" if stored.backend != self._backend else None
 
     def _take_up(self, stored: _Stored) -> None:

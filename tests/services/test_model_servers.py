@@ -105,8 +105,8 @@ def test_a_record_ends_with_its_trainer_but_not_with_a_command_that_sent_one_upd
         assert stack.enter_context(process).stdout.readline()
         return process
 
-    def weights_after_a_kill_of_both():
-        gateway.stop()
+    def weights_after_a_kill_of_both(how=signal.SIGKILL):
+        gateway.stop(how)
         replica.restart()
         gateway.start()
         return generation(gateway.url)["weights"]
@@ -116,7 +116,7 @@ def test_a_record_ends_with_its_trainer_but_not_with_a_command_that_sent_one_upd
     train(3).communicate()
     assert weights_after_a_kill_of_both() == 3
     trainer = train(4, 5)
-    assert weights_after_a_kill_of_both() == 5
+    assert weights_after_a_kill_of_both(signal.SIGINT) == 5
     trainer.kill()
     assert weights_after_a_kill_of_both() == 0
     assert f"ended with its trainer, process {trainer.pid}" in gateway.log.read_text()
