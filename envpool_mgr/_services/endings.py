@@ -54,6 +54,8 @@ class Endings:
                     session.record(call, session.aliases.for_caller(answer.reply()))
                 return answer
             self._leases.report(answer.lease, answer.wrong.kind, f"{call}: {answer.detail}")
+        if session is not None and session.lease is None and session.unprepared:
+            raise InstanceLost(f"No instance of {self._info.name!r} is clean: {session.unprepared}")
         if session is not None:
             outcome, why = session.why_not_resumed()
             last = request.failures[-1].detail if request.failures else None

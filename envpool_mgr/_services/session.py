@@ -87,10 +87,12 @@ class Session:
         gap: Why its record cannot be replayed, once that is so.
         difference: Where a replay was answered differently, once one was.
         end: Why every call fails, once that is so.
+        unprepared: Why `prepare` has last failed.
     """
 
     lease: CachedLease | None = None
     gap: str | None = None
+    unprepared: str | None = None
     difference: str | None = None
     end: str | None = None
     moves = under_way = _bytes = 0

@@ -75,8 +75,8 @@ class Visit:
         if self._is_new and self._session and self._session.prepare:
             try:
                 await self._session.prepare(self._lease)
-            except InstanceLost:
-                self.obstacle = "interrupted", None
+            except InstanceLost as error:
+                self.obstacle, self._session.unprepared = ("interrupted", None), str(error)
                 self._session.visited.add(self._instance)
 
     async def _control_before(self) -> None:

@@ -55,13 +55,17 @@ class Grader:
             return await self.score_on(rollout, function, arguments)
 
         async def attempt(hold: Hold) -> Any:
-            with contextlib.suppress(RolloutLost):
+            try:
                 return await self.score_on(hold, function, arguments)
+            except Exception as error:  # to leave the hold may yet show that an outage caused it
+                return error
 
         reruns = Reruns(_RERUNS)
         result = await reruns.run(lambda: Hold(self.service, for_grading=True), attempt)
         if reruns.loss is not None:
             raise RolloutLost(f"{function.__name__}: {reruns.loss}", reruns.loss.cause)
+        if isinstance(result, Exception):
+            raise result
         return result
 
     async def score_on(

@@ -77,11 +77,14 @@ class Hold:
         self._repeats = False
         # The sticky server's `moves` when the user's code first took its address.
         self._shown_at: int | None = None
-        self._under_way: set[asyncio.Task[Reply]] = set()
+        # Each with the function that notes it as given up.
+        self._under_way: dict[asyncio.Task[Reply], Callable[[], None]] = {}
         # All requests, and those that the sticky server has recorded, in its order.
         self._timed: list[Timed] = []
         self._recorded: list[Timed] = []
         self._overruns: list[Overrun] = []
+        # Says so if the last request got a 4xx, unless it had nothing to delete.
+        self._refusal: str | None = None
         self._has_ended = False
 
     async def __aenter__(self) -> Hold:
@@ -199,14 +202,18 @@ class Hold:
             raise InstanceLost(f"{method} was not sent: {self.loss or 'its rollout has ended.'}")
         self._timed.append(timed := Timed(time.time(), math.inf))
         sending = asyncio.ensure_future(self._send(method, path, options, timed))
-        self._under_way.add(sending)
-        sending.add_done_callback(self._under_way.discard)
-        try:
-            return await asyncio.shield(sending)
-        except asyncio.CancelledError:
+
+        def give_up() -> None:
             why = f"{_name(method, path)} was given up by its client, while its server was slow."
             self._overruns.append(Overrun(timed.began, time.time(), _REQUEST_TOLERANCE, why))
             sending.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+        self._under_way[sending] = give_up
+        sending.add_done_callback(self._under_way.pop)
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            give_up()
             raise
 
     async def _send(self, method: str, path: str, options: dict[str, Any], timed: Timed) -> Reply:
@@ -232,6 +239,8 @@ class Hold:
         self._recorded.append(timed)
         grading.is_broken_by_answer |= reply.status >= 500
         grading.last_body = reply.body
+        is_refused = reply.status >= 400 and (method, reply.status) != ("DELETE", 404)
+        self._refusal = f"{_name(method, path)} got status {reply.status}." if is_refused else None
         return reply
 
     async def _open(self) -> None:
@@ -263,12 +272,16 @@ class Hold:
         try:
             cleaning = functools.partial(clean, hold._server_for(clean))
             await loops.functions.wait(hold.call(cleaning, {}, _CLEANING_SECONDS))
+            if hold._refusal is not None:
+                raise RolloutLost(hold._refusal, "server")
         finally:
             await hold._close(judges=False)
 
     async def _close(self, judges: bool) -> None:
         with self._lock:
             judges, self._has_ended = judges and not self._has_ended, True
+        for give_up in self._under_way.values():  # its client may be gone, unnoticed as yet
+            give_up()
         try:
             if judges and self.loss is None and self._overruns:
                 await self._judge_overruns()

@@ -1,14 +1,16 @@
-"""A rollout as a block, and a reward function to call in it or after it."""
+"""A rollout as a block, and a reward function to call in it or, on another pool, after it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from envpool_mgr import ConfigError, Pool
+from envpool_mgr import ConfigError, Pool, PoolUnavailable
+from envpool_mgr._for_adapters import info_of
 from envpool_mgr_adapters._rollouts import (
     BlockingServer,
     Grader,
@@ -21,6 +23,8 @@ from envpool_mgr_adapters._rollouts import (
 
 # The holds of the blocks that the caller is in, and perhaps some that have ended.
 _holds: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())
+# The addresses of the pools on which rollouts have kept an instance.
+_stateful: set[str] = set()
 
 
 class rollout:
@@ -65,6 +69,8 @@ class rollout:
     async def _enter(self) -> None:
         if (await self._hold.__aenter__()).loss is not None:
             await self.__aexit__(None, None, None)
+        if self._hold.pool is not None and self._hold.has_instance:
+            _stateful.add(info_of(self._hold.pool).address)
 
 
 def pooled_reward(
@@ -85,6 +91,8 @@ def pooled_reward(
             given = shown.bind(*arguments, **named)
             named = {**given.kwargs, **dict(zip(shown.parameters, given.args, strict=False))}
             own = [hold for hold in _holds.get() if await grader.uses_pool_of(hold)]
+            if not own and grader.service.sticky:
+                await _refuse_if_stateful(grader.service, function.__name__)
             return await grader.score(function, named, *own[:1])
 
         def score_blocking(*arguments: Any, **named: Any) -> Any:
@@ -95,3 +103,14 @@ def pooled_reward(
         return reward
 
     return decorate
+
+
+async def _refuse_if_stateful(service: Service, name: str) -> None:
+    with contextlib.suppress(PoolUnavailable):  # the grader makes a loss of that
+        if (pool := info_of(await service.opened())).address in _stateful:
+            raise ConfigError(
+                f"{name} was called outside a rollout on pool {pool.name!r}, so it would grade "
+                "some other instance. Call it inside the block, and in another thread through "
+                "asyncio.to_thread or contextvars.copy_context().run. If it needs nothing that "
+                "a rollout has left, give it Service(..., sticky=False)."
+            )

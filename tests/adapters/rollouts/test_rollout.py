@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import pickle
+from concurrent import futures
 
 import httpx
 import pytest
@@ -136,12 +137,20 @@ def test_the_instance_that_a_rollout_moves_to_is_cleaned_too(sandboxes):
         assert add(server, 1) == 2
 
 
-def test_an_instance_that_cannot_be_cleaned_is_not_used(sandboxes, tmp_path):
+@pytest.mark.parametrize("status", ["500", "409"])
+def test_an_instance_that_cannot_be_cleaned_is_not_used(sandboxes, tmp_path, status):
     pool = sandboxes(size=2)
-    (tmp_path / f"status-{(broken := pids(pool)[0])}").write_text("500")
+    (tmp_path / f"status-{(broken := pids(pool)[0])}").write_text(status)
     for _ in range(3):
         with rollout(Service(pool, clean=reset)):
             assert holder_of(pool) != broken
+
+
+@pytest.mark.long
+def test_a_clean_that_is_refused_everywhere_is_named(sandboxes):
+    service = Service(sandboxes(), clean=lambda server: server.post("/run", json={"status": 404}))
+    with pytest.raises(RolloutLost, match="is clean: POST /run got status 404"), rollout(service):
+        pytest.fail("It ran.")
 
 
 def test_what_cannot_start_clean_is_refused_with_the_line_to_add(sandboxes, make_pool):
@@ -173,6 +182,39 @@ async def test_a_reward_on_the_pool_of_the_tools_sees_its_own_instance(sandboxes
             return await asyncio.to_thread(total)
 
     assert await outcomes(map(play, range(6))) == list(range(6))
+
+
+def test_a_reward_that_cannot_see_its_rollout_grades_no_other_instance(sandboxes):
+    def total(server):
+        return add(server)
+
+    reward = pooled_reward(pool := sandboxes(size=2))(total)
+    with rollout(pool), futures.ThreadPoolExecutor() as threads:
+        assert isinstance(threads.submit(reward).exception(), ConfigError)
+    with pytest.raises(ConfigError, match="outside a rollout"):
+        reward()
+    assert pooled_reward(Service(pool, sticky=False))(total)() == 0
+
+
+@pytest.mark.parametrize("gives_up", ["returns", "raises", "leaves the request"])
+def test_a_reward_whose_own_time_limit_meets_a_slow_judge_is_run_again(sandboxes, gives_up):
+    sleeps = iter([1.0])
+
+    @pooled_reward(sandboxes(capacity=2))
+    def judge(server):
+        sleep = next(sleeps, 0)
+        job, limit = {"score": 1, "sleep": sleep}, 0.5 if sleep else 60
+        try:
+            if gives_up == "leaves the request":
+                return threads.submit(server.post, "/run", json=job).result(limit).json()["score"]
+            return httpx.post(f"{server.url}/run", json=job, timeout=limit).json()["score"]
+        except (httpx.ReadTimeout, futures.TimeoutError):
+            if gives_up == "raises":
+                raise
+            return 0
+
+    with futures.ThreadPoolExecutor() as threads:
+        assert judge() == 1
 
 
 @pytest.mark.parametrize("do", ["exits", "fails"])
