@@ -10,15 +10,19 @@ from tests.support import stub
 
 
 class Ageing(stub.Client):
-    """On the server `leaky`, its steps get slow after the eighth episode."""
+    """On the server `leaky`, its steps get slow after the eighth episode.
+
+    They move a stand-in clock in the env's own process, so the machine's load plays no part.
+    """
 
     def __init__(self, endpoint, leaky):
         super().__init__(endpoint, length=1)
-        self.is_leaky, self.episodes = stub.ask(endpoint) == leaky, 0
+        self.is_leaky, self.episodes, self.now = stub.ask(endpoint) == leaky, 0, 0.0
+        time.perf_counter = lambda: self.now
 
     def step(self, action):
         self.episodes += 1
-        time.sleep(0.3 if self.is_leaky and self.episodes > 8 else 0.01)
+        self.now += 0.3 if self.is_leaky and self.episodes > 8 else 0.01
         return super().step(action)
 
 
@@ -33,7 +37,7 @@ def test_a_server_that_gets_slow_is_recycled_and_its_sibling_is_not(make_pool):
     assert [slot.restarts["recycled"] for slot in status.slots] == [1, 0]
     assert status.counts.episodes["fault"] == 0
     pool.close()
-    assert "ms for a step" in read_incidents(pool.log_dir)[0].detail
+    assert "300 ms for a step, against 10 at first" in read_incidents(pool.log_dir)[0].detail
 
 
 def test_a_client_of_your_own_reports_its_steps(make_pool):
