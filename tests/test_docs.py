@@ -23,7 +23,7 @@ def test_the_example_runs(tmp_path, name):
     output_of(tmp_path, MANUAL.set_out(name, tmp_path), timeout=280, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", MANUAL.pages, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL.pages, ids=MANUAL.name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / file if file else page

@@ -13,9 +13,13 @@ class Manual:
         self.root = root
         self.pages = {
             page: page.read_text()
-            for where in ("*.md", "docs/*.md", "examples/*.md")
+            for where in ("*.md", "docs/**/*.md", "examples/*.md")
             for page in sorted(root.glob(where))
         }
+
+    def name_of(self, page):
+        """Such as `guides-rllib`: pages in different folders may have the same file name."""
+        return "-".join(page.relative_to(self.root).with_suffix("").parts).removeprefix("docs-")
 
     def programs(self):
         """By a name, each Python block's source, and the other files that it needs."""
@@ -25,7 +29,7 @@ class Manual:
             files = {named[1]: named.string for named in map(_NAMED.match, blocks) if named}
             for number, source in enumerate(blocks, 1):
                 if not _NAMED.match(source):
-                    programs[f"{page.stem}-{number}"] = source, files
+                    programs[f"{self.name_of(page)}-{number}"] = source, files
         return programs
 
     def set_out(self, name, folder):
@@ -46,7 +50,9 @@ class Manual:
     def options(self):
         """The reference's defaults, by the first word of their section and the option's name."""
         listed = {}
-        for section in self.pages[self.root / "docs/options.md"].split("\n## ")[1:]:
+        # A release may have the page in another folder.
+        text = next(text for page, text in self.pages.items() if page.name == "options.md")
+        for section in text.split("\n## ")[1:]:
             for names, defaults in re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.M):
                 heading = section.split()[0].lower()
                 listed |= {(heading, name): defaults for name in re.findall(r"\w+", names)}
