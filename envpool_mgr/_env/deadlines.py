@@ -1,4 +1,10 @@
-"""Deadlines that are learned from the calls so far."""
+"""Deadlines that are learned from the calls so far.
+
+A slow call counts half as much after each hour, so that one bad minute does not loosen a deadline
+for good. A reset that a learned deadline has cut is tried again with all of its time, so it costs
+no episode. Without isolation no call can be cut, so nothing is learned, and a client that takes its
+time-outs from the wrapper is given the full time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Calls on several envs that outlast the call which has begun them."""
+"""Calls on several envs that outlast the call which has begun them.
+
+The envs that are ready form a queue, so none starves. A recovery or a replay advances only inside
+`recv`, so a long pause between two calls counts towards its `resume_timeout`.
+"""
 
 from __future__ import annotations
 

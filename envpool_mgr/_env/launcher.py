@@ -1,4 +1,8 @@
-"""Starts the envs' processes, and keeps warm ones, so that no replacement waits for imports."""
+"""Starts the envs' processes, and keeps warm ones, so that no replacement waits for imports.
+
+A warm process has imported the factory's module, but not what the factory imports inside itself.
+All wrappers of a process that have the same factory share their warm processes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Replays an episode that a fault has cut on a new env, and does there what has failed."""
+"""Replays an episode that a fault has cut on a new env, and does there what has failed.
+
+A replay begins with the env as the episode found it, so statistics count no step twice. The reset
+follows, and then each step and change in order. `render` and methods that change nothing are left
+out, unless they draw from the env's generator. Every reset needs a seed, because many envs keep a
+generator that cannot be copied. The failed step is tried on one fresh instance only, so that a bad
+action cannot break each server of the pool in turn.
+
+An attempt ends as `resumed`, `reproduced`, `differed` or `timeout`; as `failed` if the replays met
+faults or the pool has gone; or as `skipped` if the episode is past a limit.
+"""
 
 from __future__ import annotations
 

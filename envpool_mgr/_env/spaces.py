@@ -1,4 +1,9 @@
-"""What a wrapper knows of its env's spaces, and how surely."""
+"""What a wrapper knows of its env's spaces, and how surely.
+
+They come from the options, or else from what the pool remembers of the same factory, or else from
+an env that is built for the purpose. Remembered spaces are checked against the first env that is
+built. If the user has edited the env meanwhile, the wrapper warns and changes to the true ones.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Finds out whether an env that a learned deadline has cut was hung, or only slow."""
+"""Finds out whether an env that a learned deadline has cut was hung, or only slow.
+
+The replacement starts meanwhile, and the watch lasts up to the full time. Where two servers cannot
+share a slot, the watch keeps a server from the pool. There it is brief, and ends as soon as
+somebody waits for a server. The next deadline is then longer by the time of a watch.
+"""
 
 from __future__ import annotations
 

@@ -30,6 +30,8 @@ def configure(config: Config, factory: Factory, **options: Unpack[EnvOptions]) -
     """Makes `config` train on `ResilientEnv(factory, **options)`, and returns it.
 
     A factory with an argument gets RLlib's `EnvContext` there, after the `Endpoint` of any pool.
+    Among several parameters, the one without a default gets it, or else the one named `env_config`
+    or `config`, or else the first. A Gymnasium id gets `env_config` as keywords.
     Set the config's runners, evaluation and agents first.
 
     It registers the env, adds `FaultCallback` before the config's own callbacks, makes the env's

@@ -1,4 +1,9 @@
-"""Keeps invented transitions out of replay buffers."""
+"""Keeps invented transitions out of replay buffers.
+
+A buffer cannot leave a gap, so the real transition before an invented one is stored a second time,
+and n-step returns stop there. With `optimize_memory_usage` that row is never sampled. In a
+`HerReplayBuffer` the episode ends one step earlier, so the invented step is never taken for a goal.
+"""
 
 from __future__ import annotations
 

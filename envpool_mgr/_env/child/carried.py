@@ -1,4 +1,10 @@
-"""The attributes that move from an env to its replacement."""
+"""The attributes that move from an env to its replacement.
+
+The user must name them, since a level that the env raises in `reset` cannot be told from the state
+of its connection. They must be picklable. They are saved at each reset and each ending, after the
+user changes the env, and every 100 steps or 2 seconds if that adds under 2% to the time. After bad
+data they are put back in the same env too, since one NaN would stay in a running mean for good.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Finds out what a call of a method has done, so that another env can be left the same."""
+"""Finds out what a call of a method has done, so that another env can be left the same.
+
+The env's attributes are compared before and after the call, and what has changed is copied. The
+call itself is made again only if it may have changed a simulator: its name begins with `set`, or it
+has sent something to another process and has either returned None or changed an attribute. It then
+draws the same random numbers. So a method that only answers a question, or writes to a file, leaves
+no trace. A native client is not seen to send, except to a pool's server.
+"""
 
 from __future__ import annotations
 

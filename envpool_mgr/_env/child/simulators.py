@@ -1,4 +1,11 @@
-"""Tells whether an exception, or the end of an episode, came from the death of a simulator."""
+"""Tells whether an exception, or the end of an episode, came from the death of a simulator.
+
+It did if a process that the env has started was just killed by a signal, or exited with an error. A
+step that works after such a death is a fault too, if the simulator was killed or had a socket. A
+helper that exits with 0 or that the env ends itself is no fault, nor is a command whose exit code
+is its answer. A bug that makes the env hang up, so that its simulator exits with an error, cannot
+be told from a crash. That is why the fault's text names the env's exception.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Saves and restores one of our wrappers, with all of the user's that lie around it."""
+"""Saves and restores one of our wrappers, with all of the user's that lie around it.
+
+The attributes of the user's wrappers are saved, other than functions and what holds an open file.
+An object that a wrapper keeps from its constructor on, such as a curriculum, is restored in place.
+"""
 
 from __future__ import annotations
 
