@@ -76,6 +76,41 @@ class Gateway:
 
     `with` runs it in a thread of its own, and `async with` on your loop. `url` is its address.
 
+    A request's method, path, query, body and end-to-end headers pass as they came, and reach only
+    the pool's instances. A path in a replica's URL, such as `/v1`, is not added, so put it in the
+    client's `base_url`. A stream that is cut or aborted ends without its last chunk, which clients
+    report as an error. When a client leaves, its request is cancelled upstream. A request takes up
+    to three file descriptors: the command raises its limit, and in Python that is up to you.
+
+    Before model servers, `/metrics` shows all replicas, each with its slot in the label `engine`.
+    Probes and updates use the API key that clients send, or `VLLM_API_KEY` or `LLAMA_API_KEY`.
+
+    These updates go to every replica, with or without `/v1`: `/update_weights`,
+    `/update_weights_from_disk`, `/collective_rpc`, `/load_lora_adapter`, `/unload_lora_adapter`,
+    `/lora-adapters`, `/pause`, `/resume`, `/pause_generation`, `/continue_generation`, `/sleep`,
+    `/wake_up`, `/release_memory_occupation`, `/resume_memory_occupation`, `/flush_cache`,
+    `/reset_prefix_cache`, `/abort_request`, `/abort_requests`, and their like. It refuses transfers
+    such as `/init_broadcaster`, `/start_weight_update` and `/update_weights_from_tensor`.
+
+    A replica that fails an update, or is over 5 s later than the first, is out until it has caught
+    up. If the folder of the last update has gone, it waits for the next update. If all replicas
+    refuse an update, you get their reply, and nothing changes. The gateway answers an update itself
+    after 20 s for an adapter or a cache, 240 s for a pause, and 600 s for weights. A generation
+    that the trainer's pause or abort has ended is no fault. A pause excuses an hour at most.
+
+    Its own errors have OpenAI's shape, with this status and `error.code`:
+
+    - 503 `pool_unavailable`: no replica took the request within `acquire_timeout`.
+    - 502 `instance_lost`: it may have run, and was not safe to repeat or had used its attempts.
+    - 502 `reply_too_large`: a reply that is no stream had more than `max_reply_bytes`.
+    - 400 `cannot_broadcast`: the route is unknown, or the update cannot be copied to every replica.
+      An update is also refused if it has over 16 MiB or 200 levels of JSON, if 64 updates are
+      waiting, or if the record has 1,000 updates or 64 MiB.
+    - 400 `poison_input`: it has brought down three replicas.
+    - 400 `not_a_path`: it has no path.
+    - 401 `invalid_api_key`: the token is wrong.
+    - 413 `request_too_large`: it had more than `max_body_bytes`.
+
     Args:
         pool: A `Pool`, or a handle to one. Set its `capacity`.
         port: 0 picks a free one.

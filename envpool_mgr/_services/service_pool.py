@@ -31,7 +31,23 @@ if TYPE_CHECKING:
 class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
     """Sends HTTP requests to a pool's least loaded instance, and fails over where that is safe.
 
-    Use it on one event loop at a time. A pickled copy is a new client of the same pool.
+    Use it on one event loop at a time. A pickled copy is a new client of the same pool. It follows
+    no redirects, ignores proxies and keeps no cookies. Cancelling a call gives its lease back, and
+    counts as a time-out if over half of `timeout` had passed. A call takes up to two file
+    descriptors, and calls past `ulimit -n` wait. The journal gets a fault's method and path, but
+    never its query, headers or body.
+
+    An instance that answers 429 or 503 to a call that a peer then takes gets no calls for its
+    `Retry-After`, up to 300 s, or else for up to 2 s. A pinned call waits 5 s for it, and moves.
+    A time-out does not count against an instance that was answering other calls, and a generation
+    that outlasts its time-out there is not repeated. If an instance answers nothing at all, its
+    idempotent calls also start on a peer, and the first answer wins.
+
+    Each client judges the instances by its own calls, and the pool acts on that for all clients.
+    So a call that runs alone, to test its input, does not hold back other clients' ordinary calls.
+
+    Weight updates go to every instance, unless they are pinned or sticky. `/sleep` does so only if
+    you name it in `broadcast`, since a tool may well have that name.
 
     Args:
         pool: A `Pool`, or a handle to one. Its `capacity` is the calls at once for each instance.
@@ -39,7 +55,8 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         acquire_timeout: How long a call may wait for an instance in all. Default 600.
         poison_timeout: How long a request that has proved poisonous is refused.
         max_reply_bytes: A larger reply raises `ConfigError`. Streams have no limit.
-        fault_on: A function of a whole `Reply`, which is true if that is a fault.
+        fault_on: A function of a whole `Reply`, which is true if that is a fault. If it raises,
+            the caller gets that exception.
         broadcast: Further routes that go to every instance, with `*` as a wildcard.
     """
 
@@ -82,6 +99,7 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
         """As `request`, but server-sent events and JSON lines are handed on as they come.
 
         It fails over only before the first byte. Leaving the block early cancels the request.
+        `timeout` is the longest gap between two parts.
         """
         async with self._reply_to(Call(method, path, **options), True, None) as reply:
             yield reply
@@ -93,14 +111,18 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
 
         Args:
             resume: If the instance fails, replay the calls on another, verify them, and go on. A
-                call that is proved to bring instances down raises `PoisonInput`.
+                call that is proved to bring instances down raises `PoisonInput`, and the block
+                goes on from before it. What your own client sends to `endpoint` is not replayed.
             resume_key: Picks what must match of a `Reply`, beside its status. By default its body.
         """
         return self._sticky(resume=resume, resume_key=resume_key)
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
-        """As `with pool.lease()`, without blocking the loop: for a client of your own."""
+        """As `with pool.lease()`, without blocking the loop: for a client of your own.
+
+        The pool cannot see the answers that your client gets, so call `lease.renew()` after them.
+        """
         leases = self._open().leases
         lease = await leases.take(self._limits.acquire_timeout)
         try:
@@ -110,7 +132,10 @@ class ServicePool(HttpVerbs[Coroutine[Any, Any, Reply]]):
             leases.give_back(lease, "unused")  # its `with` block has said how it went
 
     async def close(self) -> None:
-        """Closes its connections and hands back its leases. The pool runs on."""
+        """Closes its connections and hands back its leases. The pool runs on.
+
+        Calls in flight raise `PoolUnavailable`.
+        """
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is not None:
             await dispatcher.close()
