@@ -5,6 +5,10 @@ copies the command's output to a bounded log, which keeps a flood away from the 
 it runs the `stop` command, and removes the temporary folder and the shared memory. When memory
 runs out, the command is killed before its owner, and the keeper says so.
 
+Nothing simpler holds after the owner's SIGKILL: a process group misses children in a new session,
+and `PR_SET_PDEATHSIG` misses grandchildren and fires when the spawning thread ends. The keeper
+never kills by name, by port or by an id that may have been reused.
+
 It runs as a script with no site packages, so it imports only the standard library.
 """
 

@@ -1,4 +1,9 @@
-"""Takes each slot from start to ready, and through failures back to ready."""
+"""Takes each slot from start to ready, and through failures back to ready.
+
+Each command has a number, and only the answer to a slot's latest command counts. Otherwise a late
+answer could start a server twice. For the same reason, a slot starts again only after its stop has
+succeeded.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What holders and the runtime say to each other: MessagePack, each after its length."""
+"""What holders and the runtime say to each other: MessagePack, each after its length.
+
+This is not gRPC, because that is unsafe after a fork. A lease is named by its holder's connection
+and a number. Each pool has a socket of its own, so a lease means nothing to any other pool.
+"""
 
 from __future__ import annotations
 

@@ -25,11 +25,14 @@ class CarlaEnv(gym.Env[Any, Any], abc.ABC):
     """Drives one vehicle in synchronous mode. Subclasses give observation, action and reward.
 
     Set the two spaces, and write `observe`, `control` and `reward`. The env assumes that it has the
-    server to itself: each `reset` removes every vehicle, walker and sensor in the world.
+    server to itself: each `reset` removes every vehicle, walker and sensor in the world. The seed
+    fixes the start, the traffic and the traffic manager. The client takes its time-outs from the
+    wrapper. You may also override `is_terminated`, `spawn_points` and `on_reset`.
 
     Args:
         endpoint: The server.
-        town: The map, such as `"Town04"`. It is loaded only if it is not the current one.
+        town: The map, such as `"Town04"`. It is loaded only if it is not the current one,
+            since each load leaks.
         vehicle: A blueprint id or pattern. The first match by name is taken.
         sensors: The ego vehicle's sensors, by the names that they have in `readings`.
         traffic: How many other vehicles the traffic manager drives, if there is room.
@@ -41,8 +44,9 @@ class CarlaEnv(gym.Env[Any, Any], abc.ABC):
     Attributes:
         client, world, map, ego: CARLA's own objects. `ego` is new in each episode.
         traffic_manager: None without traffic.
-        readings: For each sensor its reading of the current frame. For an event sensor, or one
-            with a `sensor_tick`, a list of those that have arrived since the last step.
+        readings: For each sensor its reading of the current frame. For an event sensor, a DVS
+            camera, or one with a `sensor_tick`, a list of those that have arrived since the last
+            step. CARLA sends those on their own connections, so one can come a step late.
         frame: The current frame, which is also `info["frame"]`.
     """
 

@@ -28,6 +28,9 @@ class CarlaProbe(Probe):
     It keeps one connection to each server, since short ones can crash CARLA. It cannot tell whether
     frames flow: that shows in a holder's steps.
 
+    A pool with this probe defaults to `startup_timeout=600`, `acquire_timeout=1200`,
+    `probe_interval=5` and `probe_timeout=10`.
+
     Args:
         check_version: Refuse a server of another release than the installed `carla` package.
     """

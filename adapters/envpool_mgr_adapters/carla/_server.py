@@ -24,6 +24,9 @@ _NVIDIA = Path("/proc/driver/nvidia/gpus")
 class CarlaServer(Command):
     """Runs CARLA 0.9.x or 0.10 off screen in each slot, on four ports in a row.
 
+    One server boots at a time, and each is recycled after 500 episodes or four hours. The time-outs
+    are those of `CarlaProbe`.
+
     Args:
         path: CARLA's folder, or its launch script. By default, the variable `CARLA_ROOT`. With
             an `image` it is the place in there, by default that of the official ones.
@@ -31,9 +34,11 @@ class CarlaServer(Command):
         engine: `"docker"` or `"apptainer"`. By default the second for a `.sif` file.
         engine_args: Further arguments of `docker run` or `apptainer exec`.
         gpus: How many of this job's devices, or which, are dealt out over the slots. By default
-            all of them. Without Docker, a list holds Vulkan's numbers.
+            all of them. Without Docker, a list holds Vulkan's numbers. They are passed as
+            `-graphicsadapter`, which some drivers ignore. A UUID becomes the card's place on the
+            PCI bus. Under Docker a server sees only its own GPU, by `nvidia-smi`'s number or UUID.
         quality: `"Low"` or `"Epic"`. By default CARLA's own: Low is reported to crash off screen.
-        args: Further arguments of the server.
+        args: Further arguments of the server. With `-nullrhi`, a camera crashes it.
         check_version: Refuse a server of another release than the installed `carla` package.
         allow_root: For a script that drops root's rights itself. CARLA will not run with them.
         env: As for `Command`, and so is every other option.

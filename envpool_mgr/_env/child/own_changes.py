@@ -1,4 +1,9 @@
-"""Tells what an env changes by itself from what its user changes, and what of that lasts."""
+"""Tells what an env changes by itself from what its user changes, and what of that lasts.
+
+It compares the env's attributes between the user's calls, and around resets: always at first, and
+then for a small share of the time. That tells a connection's counters from the user's settings, and
+finds the names for `carry`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Runs an env's operations in a process of its own, and never waits long for one."""
+"""Runs an env's operations in a process of its own, and never waits long for one.
+
+A thread would be no guard against a call that holds the GIL.
+
+A healthy step bypasses the driver: its action and results lie in shared memory, and one byte goes
+through a pipe each way. The driver takes over when an answer is late, and watches the deadline and
+the lease. After a fault, neither the pipes nor the memory are used again.
+"""
 
 from __future__ import annotations
 
