@@ -30,6 +30,8 @@ LLAMA := $(VENV)/llama.cpp
 # The peers of the benchmarks.
 PUFFER := $(VENV)/puffer
 ROUTER := $(VENV)/router/bin/vllm-router
+# The site is built from the source alone, so it needs no trainer.
+SPHINX := $(VENV)/docs
 # Files go to the workers in the order of collection, which has the slowest first.
 PYTEST := -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 # The tests on a fake clock, which must reach every branch of the core and the guard.
@@ -38,7 +40,7 @@ STATES := tests/core tests/guard
 QUICK := $(STATES) tests/backends tests/config tests/pool tests/observe tests/env
 
 .PHONY: demo sumo-demo carla-demo crystal-demo bench soak scale bench-services
-.PHONY: test test-long system-packages test-states test-classic test-newest quick lint proto constraints
+.PHONY: test test-long system-packages test-states test-classic test-newest quick lint docs proto constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/cartpole_demo.py
@@ -53,7 +55,7 @@ crystal-demo: $(VENV)/.dev
 	$(BIN)/python examples/crystal_relaxation/run.py
 
 test:
-	$(MAKE) -j3 system-packages lint test-classic test-newest test-states $(OPENENV)/.done $(SKYRL)
+	$(MAKE) -j3 system-packages lint docs test-classic test-newest test-states $(OPENENV)/.done $(SKYRL)
 	$(BIN)/python $(PYTEST) -m "not long" $(addprefix --ignore=,$(STATES))
 
 # The tests for which CI has no room.
@@ -85,6 +87,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(SPHINX)/.done
+	rm -rf site
+	$(SPHINX)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
+	@echo "Open site/index.html"
 
 bench: $(VENV)/.dev $(PUFFER)/.done system-packages
 	$(BIN)/python -m benchmarks.release
@@ -137,6 +144,11 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 $(CLASSIC)/.done: pyproject.toml | $(UV)
 	$(PYTHON) -m venv --without-pip $(CLASSIC)
 	$(INSTALL) $(CLASSIC) -e . verifiers==0.3.1 hypothesis pytest pytest-timeout
+	touch $@
+
+$(SPHINX)/.done: | $(UV)
+	$(PYTHON) -m venv --without-pip $(SPHINX)
+	$(INSTALL) $(SPHINX) 'sphinx>=8.1,<10' 'myst-parser>=4,<6' furo==2025.12.19 griffelib==2.4.1
 	touch $@
 
 $(NEWEST): | $(UV)

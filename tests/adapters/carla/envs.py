@@ -86,7 +86,7 @@ class Handwritten(gym.Env):
 
 
 def old_style(endpoint):
-    """An env of the old Gym API, moved onto the pool as docs/carla.md shows."""
+    """An env of the old Gym API, moved onto the pool as docs/guides/carla.md shows."""
     import gym as old_gym
 
     class Old(old_gym.Env):
