@@ -21,6 +21,9 @@ python_maximum_signature_line_length = 88
 toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_copy_source = html_show_copyright = False
+html_show_search_summary = False  # a browser would not fetch the excerpts from files
+html_static_path = ["_static"]
+html_js_files = ["search.js"]
 
 
 def navigation(index):
