@@ -25,6 +25,7 @@ RELEASE = "3a2d876"
 ACCEPTED = {"Service.client(for_grading)", "Service.sticky"}
 
 PACKAGES = {"envpool_mgr": ".", "envpool_mgr_adapters": "adapters"}
+TRAINER = re.compile(r"envpool_mgr_adapters\.(ray|rllib|sb3|torchrl|trl|verifiers)\b")
 Kind = griffe.BreakageKind
 
 
@@ -97,11 +98,12 @@ def breaks(release):
     }
 
 
-def run_programs(release, folder):
+def run_programs(release, folder, *, with_trainers=False):
     """Only those that today's manual no longer has, since tests/test_docs.py runs the others."""
     manual, todays = Manual(release), Manual(ROOT).programs().values()
     for name, program in manual.programs().items():
-        if program not in todays and name not in ACCEPTED:
+        is_chosen = bool(TRAINER.search(program[0])) == with_trainers
+        if is_chosen and program not in todays and name not in ACCEPTED:
             (own := folder / name).mkdir()
             output_of(own, manual.set_out(name, own), timeout=280, cwd=own)
 
@@ -115,8 +117,9 @@ def test_its_command_lines_parse_and_its_pool_files_read(release, tmp_path):
 
 
 @pytest.mark.timeout(900)
-def test_its_programs_run(release, tmp_path):
-    run_programs(release, tmp_path)
+@pytest.mark.parametrize("with_trainers", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_its_programs_run(release, tmp_path, with_trainers):
+    run_programs(release, tmp_path, with_trainers=with_trainers)
 
 
 def renamed(release, folder, *words):
