@@ -13,7 +13,7 @@ from api_reference import api_reference
 project = html_title = "envpool-mgr"
 extensions = ["myst_parser"]
 root_doc = "docs/index"
-include_patterns = ["*.md", "docs/**", "examples/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**", "examples/README.md"]
 exclude_patterns = [".*", "site"]
 myst_heading_anchors = 4
 smartquotes = False  # an error message in a heading must stay as it is printed
