@@ -117,6 +117,29 @@ def test_classes_that_no_other_process_could_import(tmp_path):
     assert output_of(tmp_path, source, cwd=tmp_path) == "0\n0\n"
 
 
+def test_a_factory_may_add_its_simulators_folder_to_the_import_path(tmp_path):
+    (tmp_path / "api").mkdir()
+    (tmp_path / "api/world.py").write_text("import enum\nSky = enum.Enum('Sky', 'RAIN SUN')")
+    source = """
+        import sys
+        from envpool_mgr import ResilientEnv
+        from tests.support.envs import Puppet
+
+        def make_env():
+            sys.path.insert(0, "api")
+            from world import Sky
+
+            env = Puppet()
+            env.metadata = {"sky": Sky.RAIN}
+            return env
+
+        with ResilientEnv(make_env) as env:
+            print(env.metadata, make_env().metadata, sep="\\n")
+    """
+    guarded, bare = output_of(tmp_path, source, cwd=tmp_path).splitlines()
+    assert guarded == bare
+
+
 def test_importing_starts_nothing_and_loads_no_extra(tmp_path):
     source = """
         import sys, threading

@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import pickle
+import sys
 import traceback
 import warnings
 from collections import deque
@@ -37,6 +38,7 @@ class _Child:
         self._inner = InnerEnv(self._script)
         offspring()  # before the user's modules take their own references to what it overhears
         self.has_closed = False
+        self._import_path = set(sys.path)
         dumps(Box(0, 1))  # the first time is slow, and a warm process can do it ahead
         self._warned: deque[Warned] = deque(maxlen=_MAX_WARNINGS)
         # Every kind goes to the wrapper's process once, and the user's filters decide there.
@@ -87,7 +89,10 @@ class _Child:
         warned = [self._warned.popleft() for _ in range(len(self._warned))]
         sources = dict(new_sources.popitem() for _ in range(len(new_sources)))
         logged = [self._script.logged.popleft() for _ in range(len(self._script.logged))]
-        reply = Reply(warned, logged, self._inner.take_news(), sources, **content)
+        added = [entry for entry in sys.path if entry not in self._import_path]
+        self._import_path.update(added)
+        folders = [os.path.abspath(entry) for entry in added]
+        reply = Reply(warned, logged, self._inner.take_news(), sources, folders, **content)
         self._channel.send(pickle.dumps(tuple(reply)))
 
     def _run(self, operation: str, args: tuple[Any, ...]) -> Any:

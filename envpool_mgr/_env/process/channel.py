@@ -40,6 +40,8 @@ class Reply(NamedTuple):
     records: list[Logged]
     news: News
     sources: Sources
+    # The folders that the env has added to `sys.path` since the last reply.
+    import_path: list[str]
     # What shared memory could not carry of the results; whether there is an info; and of that.
     step: tuple[Pickled | None, bool, Pickled | None] | None = None
     value: bytes = b""

@@ -193,6 +193,9 @@ class ProcessWorker:
     def _unpack(self, reply: Reply, borrow: bool) -> Answer:
         self.news.update(reply.news)
         self._sources.update(reply.sources | self._sources if reply.sources else {})
+        for folder in reply.import_path:  # the reply may hold objects whose classes live there
+            if folder not in sys.path:
+                sys.path.append(folder)
         if reply.step is not None:
             pickled, has_info, pickled_info = reply.step
             results, self._has_info = self._results.get(pickled, borrow), has_info
