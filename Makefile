@@ -98,7 +98,11 @@ bench: $(VENV)/.dev $(PUFFER)/.done system-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.batch --puffer $(PUFFER)/bin/python
 	$(BIN)/python -m benchmarks.uneven --puffer $(PUFFER)/bin/python
-	$(BIN)/python -m benchmarks.headline --chart docs/headline.png
+	$(BIN)/python -m benchmarks.spares
+
+.PHONY: bench-real
+bench-real: $(VENV)/.dev system-packages
+	$(BIN)/python -m benchmarks.real --chart docs/headline.png
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
@@ -137,8 +141,10 @@ $(VENV)/.torch: constraints.txt | $(UV)
 	$(PIP) $(PINS) --no-deps torch
 	touch $@
 
+# MiniWoB++ asks for a newer gymnasium than RLlib does, and runs on ours.
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	$(INSTALL) $(VENV) $(PINS) -e '.[dev]'
+	$(INSTALL) $(VENV) --no-deps miniwob==1.1.0
 	touch $@ $(VENV)/.demo
 
 $(CLASSIC)/.done: pyproject.toml | $(UV)

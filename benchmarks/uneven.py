@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
-from benchmarks.headline.__main__ import schedule, strike
-from benchmarks.headline.clients import SIMULATOR, Client, probe
+from benchmarks.spares.__main__ import schedule, strike
+from benchmarks.spares.clients import SIMULATOR, Client, probe
 from benchmarks.speed import puffer
 from benchmarks.workloads import Uneven, Workload
 from envpool_mgr import FAULT_KEY, Command, Pool, ResilientVectorEnv

@@ -29,11 +29,6 @@ CONTENDERS = {
     "resume": "envpool-mgr, that and resume",
 }
 CALM_SECONDS = 25
-MARKERS = {
-    signal.SIGKILL: ("x", "kill"),
-    signal.SIGSTOP: ("v", "freeze"),
-    signal.SIGUSR1: ("^", "hang"),
-}
 
 
 def schedule(seconds, seed):
@@ -73,7 +68,7 @@ def run(name, seconds, seed):
     """Rows of time, real and false steps learned, and steps made; and how many faults hit."""
     with tempfile.TemporaryDirectory() as where:
         folder = Path(where)
-        argv = [sys.executable, "-m", "benchmarks.headline.contender", name, where]
+        argv = [sys.executable, "-m", "benchmarks.spares.contender", name, where]
         process = Process(argv, log=Log(folder / "log", 2**24, name, print))
         try:
             deadline = time.monotonic() + 300
@@ -91,25 +86,6 @@ def run(name, seconds, seed):
             process.stop()
 
 
-def chart(runs, seconds, path):
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    colours = dict(zip(CONTENDERS, ("0.6", "C1", "C4", "C9", "C0", "C2"), strict=True))
-    for name, rows in runs.items():
-        steps = rows[:, 1] - np.interp(0, rows[:, 0], rows[:, 1])
-        times, steps = [*rows[:, 0], seconds], [*steps, steps[-1]]
-        axes.step(times, steps, where="post", color=colours[name], label=CONTENDERS[name])
-    for number, (marker, label) in MARKERS.items():
-        times = [at for at, kind, _ in schedule(seconds, 0) if kind == number]
-        where = axes.get_xaxis_transform()
-        axes.plot(times, [0.02] * len(times), f"k{marker}", transform=where, label=label)
-    axes.set(xlabel="seconds", ylabel="steps that reached the learner", xlim=(0, seconds))
-    axes.set_ylim(bottom=-0.04 * axes.get_ylim()[1])
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def figures(rows, hits, seconds):
     """Calm steps a second, the share of that kept, faults, steps lost, and false transitions."""
     calm = rows[rows[:, 0] <= 0]
@@ -125,7 +101,6 @@ def main():
     parser.add_argument("--schedules", type=int, default=3, help="a figure is their median")
     parser.add_argument("--at-once", type=int, default=1, help="how many runs go side by side")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--chart", help="a PNG file, in which to draw the first schedule")
     args = parser.parse_args()
     print(f"{'':32} calm steps/s  kept  faults  steps lost  false transitions  kept in each")
     with ThreadPoolExecutor(args.at_once) as threads:
@@ -138,8 +113,6 @@ def main():
             rate, kept, hits, lost, _ = np.median(each, axis=0)
             row = f"{rate:12.0f} {kept:5.0%} {hits:7.0f} {lost:11.0f} {each[:, 4].max():18.0f} "
             print(f"{CONTENDERS[name]:32} {row}", *(f"{k:.1%}" for k in each[:, 1]), flush=True)
-    if args.chart:
-        chart({name: each[0].result()[0] for name, each in runs.items()}, args.seconds, args.chart)
 
 
 if __name__ == "__main__":

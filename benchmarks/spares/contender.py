@@ -11,7 +11,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.tune import register_env
 
-from benchmarks.headline.clients import SIMULATOR, Client, Launcher, probe
+from benchmarks.spares.clients import SIMULATOR, Client, Launcher, probe
 from envpool_mgr import Command, Pool
 from envpool_mgr_adapters.ray import local_ray
 from envpool_mgr_adapters.rllib import configure
