@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 
 import gymnasium as gym
@@ -16,6 +17,10 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 # Tests run side by side, and torch's threads spin while they wait for a core.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Without these, Selenium would download a driver, and Chromium would call its makers.
+os.environ["MINIWOB_CHROME_BINARY"] = str(ROOT / "examples/offline-chromium")
+os.environ["MINIWOB_CHROMEDRIVER"] = shutil.which("chromedriver") or "chromedriver"
 
 _paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/support/startup")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))

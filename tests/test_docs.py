@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shutil
 
 import pytest
 import typer
@@ -20,6 +21,8 @@ MANUAL = Manual(ROOT)
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", MANUAL.programs())
 def test_the_example_runs(tmp_path, name):
+    if name.startswith("guides-browser") and not shutil.which("chromedriver"):
+        pytest.skip("needs chromium and chromedriver")
     output_of(tmp_path, MANUAL.set_out(name, tmp_path), timeout=280, cwd=tmp_path)
 
 
