@@ -82,6 +82,8 @@ class Symptom:
     stopped: Literal["env", "server"] | None = None
     # The states of the generators that a reset draws from, as this one has found them.
     chance: dict[Any, Any] | None = None
+    # A process that the env has started ended during this reset, and nobody knows how.
+    child_has_ended: bool = False
 
 
 @dataclass(eq=False)

@@ -260,7 +260,9 @@ class Guard:
             with self._stalls.calling():
                 return await self._retry(what, attempt)
         except Raised as caught:
-            is_reset = caught.operation == "reset" and self.episodes.number
+            # Simulators that start side by side may race for a port or a folder at the first reset.
+            may_have_raced = caught.symptom is not None and caught.symptom.child_has_ended
+            is_reset = caught.operation == "reset" and (self.episodes.number or may_have_raced)
             is_build = caught.operation == "build" and self.envs.spaces.built
             if not ((is_reset or is_build) and self._is_testable(caught)):
                 raise

@@ -1,10 +1,13 @@
 """An env that starts its simulator itself, and an env that hides a simulator's death."""
 
+import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 
+import gymnasium as gym
 import pytest
 
 from envpool_mgr import Attached, ConfigError
@@ -61,6 +64,25 @@ def test_a_death_between_episodes_costs_none(make_env):
     assert env.reset()[0][0] != pid
     assert (env.last_fault.operation, env.last_fault.exit_code) == ("reset", -9)
     assert "SIGKILL, and the env raised Severed" in env.last_fault.detail
+
+
+@pytest.mark.parametrize("is_bug", [False, True])
+def test_a_first_reset_is_tried_again_if_native_code_has_lost_the_simulator(
+    make_env, tmp_path, is_bug
+):
+    """As when two copies of ViZDoom both find that their folder is missing, and make it."""
+    command = b"exit 1" if is_bug else f"! mkdir {tmp_path}/made".encode()
+
+    class Launcher(gym.Wrapper):
+        def reset(self, **given):
+            if ctypes.CDLL(None).system(command):
+                raise RuntimeError("the game has exited")
+            return super().reset(**given)
+
+    env = make_env(lambda: Launcher(gym.make("CartPole-v1")))
+    with pytest.raises(RuntimeError, match="has exited") if is_bug else contextlib.nullcontext():
+        assert list(env.reset(seed=3)[0]) == list(gym.make("CartPole-v1").reset(seed=3)[0])
+    assert (env.last_fault is None) == is_bug
 
 
 def test_a_death_that_is_hidden_is_found_by_the_end_of_the_episode(make_env):

@@ -283,8 +283,11 @@ class InnerEnv:
         if is_connection_error(error):
             late = isinstance(error, TimeoutError)
             return Symptom("timeout" if late else "disconnect", detail, stack)
-        states = self._draws.found_by_reset() if operation == "reset" else None
-        return Symptom(None, detail, stack, error, chance=states)
+        if operation != "reset":
+            return Symptom(None, detail, stack, error)
+        states = self._draws.found_by_reset()
+        has_ended = bool(self._simulators and self._simulators.has_collected_in_reset())
+        return Symptom(None, detail, stack, error, chance=states, child_has_ended=has_ended)
 
     def _call_factory(self, options: BuildOptions) -> gym.Env[Any, Any]:
         is_shared = options.replacement_number and not self._has_own_process
@@ -303,7 +306,7 @@ class InnerEnv:
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
         if self._simulators is not None:
-            self._simulators.call_begins()
+            self._simulators.reset_begins()
         result = self._env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError("The env's reset must return (observation, info).")

@@ -9,6 +9,7 @@ be told from a crash. That is why the fault's text names the env's exception.
 
 from __future__ import annotations
 
+import resource
 import time
 from collections.abc import Callable
 
@@ -39,11 +40,20 @@ class OwnSimulators:
         self.glance, self._kills = self._offspring.glance, Kills()
         self._offspring.look()
         self._outlived = self._before_call = self._before_episode = self._offspring.count
+        self._collected = _work_of_collected_children()
 
     def call_begins(self) -> None:
         """A death is old news once a whole step or reset has worked after it."""
         self._offspring.glance()
         self._outlived, self._before_call = self._before_call, self._offspring.count
+
+    def reset_begins(self) -> None:
+        self.call_begins()
+        self._collected = _work_of_collected_children()
+
+    def has_collected_in_reset(self) -> bool:
+        """Native code can start a simulator and collect its exit, with no look in between."""
+        return _work_of_collected_children() != self._collected
 
     def step_worked(self) -> SimulatorLost | None:
         """After a `glance` that has looked. An env may catch its simulator's death, and step on."""
@@ -113,6 +123,10 @@ class OwnSimulators:
             if not may_follow or time.monotonic() >= deadline:
                 return None
             time.sleep(0.005)
+
+
+def _work_of_collected_children() -> int:
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
 def _is_loss(death: Death) -> bool:
