@@ -117,7 +117,7 @@ class Simulator:
 
 
 SIMULATORS = {
-    "traffic": Simulator("SUMO", traffic, "sumo", batch=200, lr=3e-3),
+    "traffic": Simulator("SUMO", traffic, "sumo", batch=200, lr=3e-3, sample_timeout=3.0),
     "browser": Simulator("MiniWoB++ on Chromium", browser, "chromium", batch=48, lr=1e-2),
     "game": Simulator(
         "ViZDoom", game, "vizdoom", batch=400, lr=1e-3, sample_timeout=CLIENT_TIMEOUT
