@@ -2,7 +2,12 @@
 
 from envpool_mgr_adapters._rollouts.grading import Grader
 from envpool_mgr_adapters._rollouts.hold import Hold
-from envpool_mgr_adapters._rollouts.losses import LOST_METRIC, Losses, RolloutLost
+from envpool_mgr_adapters._rollouts.losses import (
+    LOST_METRIC,
+    Losses,
+    RolloutLost,
+    giving_up_in_outage,
+)
 from envpool_mgr_adapters._rollouts.reruns import Reruns
 from envpool_mgr_adapters._rollouts.server import BlockingServer, Server
 from envpool_mgr_adapters._rollouts.service import Service, as_service
@@ -18,4 +23,5 @@ __all__ = [
     "Server",
     "Service",
     "as_service",
+    "giving_up_in_outage",
 ]

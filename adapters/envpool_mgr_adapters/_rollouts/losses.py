@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, get_args
 
 from envpool_mgr import InstanceLost, PoolUnavailable
@@ -71,7 +72,31 @@ class Losses:
             self._rounds, self._round_began = self._rounds + 1, time.monotonic()
         if lost and self._rounds >= _MOST_ROUNDS:
             causes = _listed(sum(self._by_task.values(), Counter()))
-            check_run(self._lost + self._scored, self._lost, 0, f"{why} (All losses: {causes}.)")
+            why = f"{why} (All losses: {causes}.)" if causes else why
+            check_run(self._lost + self._scored, self._lost, 0, why)
+
+
+# For loops of the user's own, by the pool or its name: the losses since a server last came.
+_outages = defaultdict[object, Losses](Losses)
+
+
+@contextlib.contextmanager
+def giving_up_in_outage(pool: object, began: float) -> Iterator[None]:
+    """Raises `PoolUnavailable` in place of `RolloutLost`, once no server has come for many rounds.
+
+    A loop that skips lost rollouts would otherwise use up its tasks on a pool that has given up.
+    """
+    key, goes_on = pool if isinstance(pool, str) else id(pool), False
+    try:
+        yield
+    except RolloutLost as loss:
+        if loss.cause == "unavailable":
+            _outages[key].ended(began, scored=0, lost=1, why=loss)
+            goes_on = True
+        raise
+    finally:
+        if not goes_on:
+            _outages.pop(key, None)
 
 
 def check_run(total: int, lost: int, refused: int, why: object) -> None:

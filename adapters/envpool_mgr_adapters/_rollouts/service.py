@@ -69,7 +69,7 @@ class Service:
         self.sticky, self.clean = sticky, clean
         self.resume = resume
         self._resume_key, self._fault_on = resume_key, fault_on
-        self._source = pool
+        self.source = pool
         self._acquire_timeout = acquire_timeout
         self._lock = threading.Lock()
         self._pool: Pool | None = None
@@ -80,7 +80,7 @@ class Service:
         """Opens the pool if need be. It blocks briefly."""
         with self._lock:
             if self._pool is None:
-                source = self._source
+                source = self.source
                 opened = Pool.connect(source) if isinstance(source, str) else source
                 pool = opened() if callable(opened) else opened
                 if not isinstance(pool, Pool):
@@ -151,7 +151,7 @@ class Service:
     def __reduce__(self) -> tuple[Any, ...]:
         own = {"timeout": self.timeout, "sticky": self.sticky, "resume": self.resume}
         rules = {"clean": self.clean, "fault_on": self._fault_on, "resume_key": self._resume_key}
-        return _rebuild, (self._source, own | rules | {"acquire_timeout": self._acquire_timeout})
+        return _rebuild, (self.source, own | rules | {"acquire_timeout": self._acquire_timeout})
 
     def __deepcopy__(self, memo: object) -> Service:
         return self
@@ -160,7 +160,7 @@ class Service:
         with self._lock:
             if self._pool is pool:
                 self._pool = None
-                if pool is not self._source:
+                if pool is not self.source:
                     pool.close()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -18,6 +19,7 @@ from envpool_mgr_adapters._rollouts import (
     Server,
     Service,
     as_service,
+    giving_up_in_outage,
     loops,
 )
 
@@ -32,10 +34,12 @@ class rollout:
 
     After a fault, the block's requests are replayed on another instance. If that fails, leaving
     raises `RolloutLost`, even if the error was caught. So does entering, if it gets no instance.
+    Once twenty in a row have got none, over ten rounds, the error is `PoolUnavailable`.
     """
 
     def __init__(self, service: Service | Pool) -> None:
-        self._hold, self._is_used = Hold(as_service(service)), False
+        self._service, self._began = as_service(service), time.monotonic()
+        self._hold, self._is_used = Hold(self._service), False
 
     async def __aenter__(self) -> Server:
         self._begin()
@@ -50,7 +54,8 @@ class rollout:
         finally:
             await self._hold.__aexit__(kind)
         if not is_interrupted:
-            await self._hold.check(error)
+            with giving_up_in_outage(self._service.source, self._began):
+                await self._hold.check(error)
 
     def __enter__(self) -> BlockingServer:
         self._begin()
@@ -93,7 +98,10 @@ def pooled_reward(
             own = [hold for hold in _holds.get() if await grader.uses_pool_of(hold)]
             if not own and grader.service.sticky:
                 await _refuse_if_stateful(grader.service, function.__name__)
-            return await grader.score(function, named, *own[:1])
+            if own:
+                return await grader.score(function, named, own[0])
+            with giving_up_in_outage(grader.service.source, time.monotonic()):
+                return await grader.score(function, named)
 
         def score_blocking(*arguments: Any, **named: Any) -> Any:
             return loops.functions.run(score(*arguments, **named))

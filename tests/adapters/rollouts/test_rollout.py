@@ -9,7 +9,15 @@ from concurrent import futures
 import httpx
 import pytest
 
-from envpool_mgr import Attached, ConfigError, HttpProbe, PoisonInput
+from envpool_mgr import (
+    Attached,
+    Command,
+    ConfigError,
+    HttpProbe,
+    PoisonInput,
+    Pool,
+    PoolUnavailable,
+)
 from envpool_mgr_adapters.rollouts import RolloutLost, Service, pooled_reward, rollout
 from tests.support import kill, until
 from tests.support.services import on_a_loop, pids
@@ -90,6 +98,21 @@ def test_with_no_instance_the_block_does_not_run(sandboxes):
     pool = sandboxes()
     with pool.lease(), pytest.raises(RolloutLost), rollout(Service(pool, acquire_timeout=0.1)):
         pytest.fail("It ran.")
+
+
+@pytest.mark.parametrize("is_reward", [False, True])
+def test_a_loop_that_skips_lost_rollouts_ends_once_its_pool_has_given_up(is_reward):
+    def play():
+        with rollout(Service(pool)):
+            pytest.fail("It ran.")
+
+    with Pool(Command(["false", "{port}"], probe=HttpProbe())) as pool:
+        attempt = pooled_reward(pool)(lambda server: server.get("/")) if is_reward else play
+        for _ in range(19):
+            with pytest.raises(RolloutLost, match="gave up"):
+                attempt()
+        with pytest.raises(PoolUnavailable, match=r"20 of the last 20 .* gave up"):
+            attempt()
 
 
 @pytest.mark.parametrize("do", ["exits", "fails", pytest.param("hangs", marks=pytest.mark.long)])
