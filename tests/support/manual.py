@@ -41,7 +41,8 @@ class Manual:
 
     def command_lines(self):
         text = "".join(self.pages.values()).replace("\\\n", "")
-        lines = re.findall(r"^envpool-mgr (.*)", text, re.M)
+        blocks = "".join(re.findall(r"^```.*?^```", text, re.M | re.S))
+        lines = re.findall(r"^envpool-mgr (.*)", blocks, re.M)
         return [shlex.split(line, comments=True) for line in lines]
 
     def pool_files(self):
