@@ -112,7 +112,7 @@ def sumo(args):
 
 def no_spare(args):
     print("A fault every 15 s on 2 envs with no spare server, in a recv(1) loop")
-    faults = schedule(120)
+    faults = schedule(120, seed=0)
     ends = itertools.cycle((signal.SIGKILL, signal.SIGSTOP))
     plain = [(at, next(ends), victim) for at, _, victim in faults]
     with ThreadPoolExecutor() as threads:  # they sleep nearly all of the time
