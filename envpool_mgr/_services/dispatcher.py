@@ -320,6 +320,8 @@ class Dispatcher:
     async def _failed(self, request: Request, attempt: Attempt, finding: Finding | None) -> None:
         lease, missed, symptom = attempt.lease, attempt.missed, attempt.symptom
         instance = lease.claim.instance
+        if symptom != "unreached":
+            self._traffic.route(request.call.route).note_unanswered(request.call)
         if attempt.wrong is not None and symptom == "busy" and not request.doubts(attempt.wrong):
             request.refused(instance, attempt.wrong.retry_after)
             return

@@ -114,10 +114,12 @@ class Visit:
     def _may_trust_probe(self) -> bool:
         """With no other work at hand, for what an outage of a server's own services cannot do."""
         symptom, route = self._request.findings[-1].symptom, self._route
+        if route.may_be_down and symptom != "cut":
+            return False  # a server that is still loading passes its probe too
         if symptom == "busy":
             inputs = self._load.failing.get(self._request.call.route, ())
             serves_others = len(inputs) <= 1 and self._load.answered_at > now() - GRACE_SECONDS
-            return serves_others or not (route.has_worked or len(inputs) >= MANY_INPUTS)
+            return serves_others or not route.has_worked
         has_backlog = symptom == "silence" and self._load.may_have_backlog
         return symptom != "error" and not has_backlog and len(route.failed_alone) < MANY_INPUTS
 

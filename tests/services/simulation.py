@@ -64,8 +64,10 @@ class Server:
         async with self.workers:
             await asyncio.sleep(job.get("seconds", 0.05))
         do = job.get("do")
-        if self.state in ("frozen", "hangs", "dead") or do == "hang":
+        is_stuck = self.state in ("frozen", "hangs", "dead") or self.world.outage == "hangs"
+        if is_stuck or do == "hang":
             await self.died.wait()
+            return None
         if self.state in ("500", "401") or self.world.outage:
             return int(self.world.outage or self.state), {}
         if do == "kill":
@@ -152,7 +154,10 @@ class Claim:
 
 
 class World:
-    """`run(main)` gives what `await main(services)` does. `outage` is a status for all work."""
+    """`run(main)` gives what `await main(services)` does.
+
+    `outage` is what all work meets: a status, or "hangs".
+    """
 
     def __init__(self, monkeypatch, *, workers=64, seed=0, **changes):
         self.loop, self.rng, self.workers, self.outage = FakeLoop(), random.Random(seed), workers, 0

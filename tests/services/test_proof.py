@@ -85,6 +85,16 @@ def test_an_outage_of_all_servers_is_waited_for(world, status, sticky, capacity)
     assert place.run(main) == [1] * 8
 
 
+@pytest.mark.parametrize("rollouts", [2, 16])
+@pytest.mark.parametrize("outage", [500, 503, "hangs"])
+@pytest.mark.parametrize(("sticky", "capacity"), [(True, 1), (True, 4), (False, 4)])
+def test_an_outage_from_the_first_call_is_not_scored(world, outage, sticky, capacity, rollouts):
+    place = world(size=rollouts // capacity + 1, capacity=capacity)
+    place.outage = outage
+    rewards = place.run(lambda services: batch(services, *[[{}]] * rollouts, sticky=sticky))
+    assert rewards == [LOST] * rollouts
+
+
 @pytest.mark.parametrize("state", ["500", "401"])
 def test_the_one_healthy_replica_of_three_answers_all(world, state):
     place = world(size=3, capacity=8, attached=True)
