@@ -1,5 +1,8 @@
 """CARLA envs as users write them."""
 
+import os
+import random
+
 import gymnasium as gym
 import numpy as np
 
@@ -16,6 +19,20 @@ CAMERA = Sensor("sensor.camera.rgb", {"image_size_x": 48, "image_size_y": 32}, (
 SENSORS = {"camera": CAMERA, "hits": Sensor("sensor.other.collision")}
 
 
+def keep_to_one_core():
+    """For a process that is about to start a traffic manager.
+
+    CARLA's client wakes that thread without holding its lock. With the two on different cores, the
+    call can be missed, and the tick never ends.
+    """
+    os.sched_setaffinity(0, {random.choice(sorted(os.sched_getaffinity(0)))})
+
+
+def lane_keeping_in_traffic(endpoint):
+    keep_to_one_core()
+    return LaneKeeping(endpoint, traffic=2)
+
+
 class Driving(CarlaEnv):
     """Observes its camera. The action is the steering angle, and the reward is the speed."""
 
@@ -23,6 +40,8 @@ class Driving(CarlaEnv):
     action_space = gym.spaces.Box(-1, 1, ())
 
     def __init__(self, endpoint, **options):
+        if options.get("traffic", 0) > 0:
+            keep_to_one_core()
         super().__init__(endpoint, **{"sensors": SENSORS, **options})
 
     def control(self, action):

@@ -9,14 +9,14 @@ import pytest
 from envpool_mgr import FAULT_KEY, ConfigError
 from envpool_mgr.testing import FaultInjector
 from envpool_mgr_adapters.carla import Sensor
-from examples.lane_keeping import LaneKeeping
-from tests.adapters.carla.conftest import BOOT, REAL, TIMEOUTS, standin_only
+from tests.adapters.carla.conftest import BOOT, TIMEOUTS, standin_only
 from tests.adapters.carla.envs import (
     CAMERA,
     SENSORS,
     Driving,
     Handwritten,
     inside,
+    lane_keeping_in_traffic,
     old_style,
     places,
 )
@@ -203,7 +203,7 @@ def test_an_env_of_the_old_api_moves_onto_the_pool(make_pool, make_env, backend)
 
 def test_the_lane_keeping_task_is_a_sound_env(attach, make_env):
     pool, _ = attach()
-    env = make_env(lambda at: LaneKeeping(at, traffic=2), pool=pool)
+    env = make_env(lane_keeping_in_traffic, pool=pool)
     assert env.action_space.n == 29
     returns = []
     for action in (24, 27):  # full throttle: straight on, and hard right
@@ -231,9 +231,7 @@ UNWRAPPED = """
 @pytest.mark.slow
 def test_with_the_traffic_manager_twenty_kills_in_twenty_are_survived(make_pool, make_env, backend):
     pool = make_pool(backend, size=2, max_backoff=0.1)
-    # On a busy machine, the client has been seen to hang in a tick of a reset with traffic.
-    options = {"fault_budget": None, "reset_timeout": 120 if REAL else 15}
-    env = make_env(lambda at: Driving(at, traffic=5), pool=pool, **options)
+    env = make_env(lambda at: Driving(at, traffic=5), pool=pool, fault_budget=None)
     for kill in range(20):
         env.reset()
         for _ in range(kill % 5 + 1):

@@ -107,8 +107,10 @@ def test_a_wrong_image_or_engine_gets_a_plain_message(only_docker, root):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_one_command_checks_and_drills_a_carla(root, tmp_path):
-    report = cli(tmp_path, root, "--allow-root", program=CHECK)
+    one_core = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]  # see keep_to_one_core
+    report = cli(tmp_path, root, "--allow-root", program=[*one_core, *CHECK])
     assert (report.count("\nok  "), report.count("```"), "FAIL" in report) == (6, 2, False)
     assert "Faults survived:  3" in report
 
