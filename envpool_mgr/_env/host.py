@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import time
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from envpool_mgr import _clock
 from envpool_mgr._backends.keeper import TAIL_BYTES
@@ -90,10 +89,12 @@ class Host:
         return settings
 
     def bytes_written(self, pid: int) -> int:
+        """psutil cannot read this under gVisor, which misspells another field of the file."""
         total = 0
         for process in process_tree(pid):
-            with contextlib.suppress(psutil.Error, OSError, AttributeError):
-                total += process.io_counters().write_chars
+            with contextlib.suppress(OSError):
+                fields = Path(f"/proc/{process.pid}/io").read_bytes()
+                total += sum(map(int, re.findall(rb"^wchar: (\d+)", fields, re.MULTILINE)))
         return total
 
     def copy_of(self, value: Any, what: str = "An argument") -> Any:
