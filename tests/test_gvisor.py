@@ -12,8 +12,8 @@ from tests.support import cli
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 OWN_SIMULATOR = """
-from envpool_mgr import FAULT_KEY, ResilientEnv
-from tests.support import kill, stub
+from envpool_mgr import ResilientEnv
+from tests.support import Marked, kill, stub
 from tests.support.owning import Owner, clean_up_and_hide, hide
 
 def ask_to_leave(env):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={spool}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
@@ -61,7 +62,7 @@ def start_slurm():
     # Slurm resolves no address, not even 127.0.0.1, on a machine that has only that one.
     for line in ("ip link set lo up", "ip address add 127.0.0.2/8 dev lo", "hostname localhost"):
         subprocess.run(line.split(), check=True)
-    Path("slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    Path("slurm.conf").write_text(SLURM_CONF.format(folder=folder, spool=os.environ["SPOOL"]))
     Path("gres.conf").write_text(GRES_CONF)
     Path("munge.key").write_bytes(os.urandom(128))
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
@@ -101,10 +102,11 @@ def run_apart(folder, source):
     if subprocess.run([*APART, "true"]).returncode:
         pytest.skip("this root may not make namespaces")
     (temporary := folder / "tmp").mkdir()
-    env = users_environment(PATH=path, TMPDIR=str(temporary))
     # A shell is the first process, since that has to reap what the daemons leave.
     argv = [*APART, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", source]
-    status = subprocess.run(argv, cwd=folder, env=env, timeout=1100).returncode
+    with tempfile.TemporaryDirectory() as spool:  # a test's own path is too long for its sockets
+        env = users_environment(PATH=path, TMPDIR=str(temporary), SPOOL=spool)
+        status = subprocess.run(argv, cwd=folder, env=env, timeout=1100).returncode
     log = "".join(file.read_text() for file in folder.glob("slurm-*.out"))
     assert status == 0, log
     return log

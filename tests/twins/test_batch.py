@@ -22,6 +22,8 @@ def batched_simulators(monkeypatch):
     if not (folder := Path(sys.prefix, "batched/envpool")).exists():
         pytest.skip("`make test-long` installs EnvPool and MJX, on Python 3.11 or newer")
     monkeypatch.syspath_prepend(folder.parent)
+    if mujoco := sys.modules.get("mujoco"):  # it looks for MJX only as it is imported
+        monkeypatch.setattr(mujoco, "__path__", [*mujoco.__path__, str(folder.with_name("mujoco"))])
 
 
 def batched(run, make, rows, batches=1):

@@ -21,7 +21,11 @@ def ray():
         started = set(psutil.Process().children(recursive=True)) - before
         for node in list(cluster.worker_nodes):
             cluster.remove_node(node)
-    until(lambda: not any(is_alive(process.pid) for process in started), timeout=60)
+
+    def left():
+        return [process for process in started if is_alive(process.pid)]
+
+    until(lambda: not left(), timeout=60, what=lambda: [each.cmdline() for each in left()])
 
 
 @pytest.fixture

@@ -102,7 +102,8 @@ async def test_a_tool_call_that_hangs_is_sent_six_times_only_without_the_adapter
     assert len(noted(world.folder)) == 6
     async with serving(world.urls["model"], POOLED, mcp=True, tool_timeout=6) as run:
         assert outcome(await run()) == 1
-    assert len(noted(world.folder)) == 6 + 3  # it hangs, is replayed, and is run again
+    # It hangs, resumes, is timed to see whether the policy has stalled, and is run again.
+    assert len(noted(world.folder)) == 6 + 4
 
 
 @pytest.mark.parametrize("mcp", [False, True])
