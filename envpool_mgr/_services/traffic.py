@@ -78,20 +78,23 @@ class Route:
         restarted_at: When an instance was restarted for failing it, if nothing has worked since.
         full_until: It has enough controls, and takes no newer one before then.
         failed_alone: The inputs that have failed alone since anything worked.
-        may_be_down: Different inputs have failed or been put off, and none has ever worked.
     """
 
     def __init__(self) -> None:
-        self.has_worked = self.may_be_down = False
-        self._first_unanswered: bytes | None = None
+        self.has_worked = False
+        self._unanswered: set[bytes] = set()
         self.restarted_at = self.full_until = -math.inf
         self.failed_alone: set[bytes] = set()
         self.controls: list[Control] = []
 
+    @property
+    def may_be_down(self) -> bool:
+        """Whether different inputs have failed or been put off, and none has ever worked."""
+        return not self.has_worked and len(self._unanswered) > 1
+
     def note_unanswered(self, call: Call) -> None:
         if not (self.has_worked or self.may_be_down):
-            self._first_unanswered = self._first_unanswered or call.fingerprint()
-            self.may_be_down = self._first_unanswered != call.fingerprint()
+            self._unanswered.add(call.fingerprint())
 
     def keep(self, call: Call, status: int, seconds: float, session: Session | None) -> None:
         """Keeps a good call as a control, if it is fit for that."""
@@ -148,7 +151,7 @@ class Traffic:
 
     def worked(self, name: str, load: Load) -> Route:
         route = self._routes.get(name) or self.route(name)
-        route.has_worked, route.may_be_down, route.restarted_at = True, False, -math.inf
+        route.has_worked, route.restarted_at = True, -math.inf
         if route.failed_alone or load.failing:
             route.failed_alone.clear()
             load.failing.pop(name, None)
