@@ -86,7 +86,9 @@ class Chooser:
             patience = request.first_refused_at + BUSY_SECONDS * pin.has_worked
             stays = refusal is None or max(now(), refusal.due) < patience
             lease = await self._take_any(request, avoid, pin.instance if stays else None, most)
-            if stays and pin.instance not in (*request.avoid, lease.claim.instance):
+            # One failed call does not move a pin, unless its instance has died.
+            dead = {each.lease.claim.instance for each in request.failures if each.lease.claim.lost}
+            if stays and pin.instance not in (*set(request.avoid) - dead, lease.claim.instance):
                 pin.instance, pin.has_worked = lease.claim.instance, False
         return lease
 

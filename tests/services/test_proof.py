@@ -299,3 +299,19 @@ def test_the_storm_notices_a_verdict_that_needs_no_experiment(world, monkeypatch
 
     monkeypatch.setattr(policy, "verdict", guess)
     assert storm(world(size=3, capacity=8, workers=4), False, 300)[1, 0] > 0
+
+
+def test_a_pin_follows_the_call_whose_instance_has_died(world):
+    place = world(size=3, capacity=2)
+
+    async def main(services):
+        async def add(**job):
+            job = {"session": "a", "add": 1, **job}
+            return (await services.post("/run", json=job, idempotent=True, pin="a")).json()["total"]
+
+        await add()
+        [pinned] = [server for server in place.servers.values() if server.totals]
+        place.loop.call_later(0.5, place.kill, pinned)
+        return [await add(seconds=1), await add()]
+
+    assert place.run(main) == [1, 2]
